@@ -1,0 +1,1 @@
+"""Algorithms: each says what a step trains on and how it is weighted."""

@@ -1,0 +1,1 @@
+"""Clusters: each places a learner and a sampler and moves weights between them."""

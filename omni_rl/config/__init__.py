@@ -1,0 +1,1 @@
+"""From command-line words to validated options, by Hydra and entry points."""

@@ -1,0 +1,1 @@
+"""Types, protocols, options and errors that every other package shares. No torch."""

@@ -1,0 +1,73 @@
+"""What a loss is given and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from omni_rl.core.types import Example
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Denominator: TypeAlias = Literal["tokens", "sequences", "pairs"]
+KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
+
+
+@dataclass(frozen=True)
+class KlPenalty:
+    """The algorithm's pull towards the reference model, for the loss to apply."""
+
+    coef: float = 0.0
+    estimator: KlEstimator = "k3"
+
+
+@dataclass(frozen=True)
+class LossInput:
+    """One micro-batch of S sequences, their N targets end to end.
+
+    A column that the loss did not ask for, or that the examples lack, is None.
+    In pairs, sequence 2i is the chosen one and 2i + 1 the rejected one.
+    """
+
+    logprobs: Tensor  # [N], fp32, with gradient
+    sequence: Tensor  # [N], the sequence that each target belongs to
+    lengths: Tensor  # [S], targets per sequence
+    old_logprobs: Tensor  # [N], before this step's updates; `logprobs.detach()` in the first
+    advantages: Tensor | None = None  # [N]
+    sampler_logprobs: Tensor | None = None  # [N]
+    reference_logprobs: Tensor | None = None  # [N]
+    entropy: Tensor | None = None  # [N], nats, with gradient
+
+    def sequence_sums(self, values: Tensor) -> Tensor:
+        """[N] to [S]."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+
+    def sequence_means(self, values: Tensor) -> Tensor:
+        """[N] to [S]."""
+        return self.sequence_sums(values) / self.lengths.clamp(min=1)
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """Sums, never means: the learner divides by the whole batch's denominator."""
+
+    total: Tensor
+    sums: Mapping[str, Tensor] = field(default_factory=dict)  # logged over the same denominator
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One optimizer update, added up over micro-batches and ranks."""
+
+    loss: float
+    grad_norm: float  # before clipping; if it is not finite, the update was skipped
+    means: Mapping[str, float]  # the loss's named sums over the denominator
+    logprob_gap: float | None = None  # mean |learner - sampler| per target
+
+
+def count_denominator(examples: Sequence[Example], denominator: Denominator) -> int:
+    if denominator == "tokens":
+        return sum(example.target_count for example in examples)
+    return len(examples) // 2 if denominator == "pairs" else len(examples)

@@ -1,0 +1,271 @@
+"""The base options class of each registry.
+
+A plugin subclasses one of these and names it in an entry point. Its module must import quickly:
+`build` does the heavy imports. The docstring under a field is that option's help text.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from omni_rl.core.objective import KlPenalty
+from omni_rl.core.protocols import (
+    Algo,
+    ChatSampler,
+    Env,
+    Learner,
+    Logger,
+    Loss,
+    Reward,
+    RunInfo,
+    Sampler,
+    Workers,
+)
+from omni_rl.core.types import Splits
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from omni_rl.models.base import Model
+    from omni_rl.models.network import Network
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Source = Literal["rollouts", "demonstrations", "pairs"]
+
+
+class Options(BaseModel):
+    """Validated, frozen, and closed to unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+    # Fields that do not change a run's result, and so may differ when it resumes.
+    free_on_resume: ClassVar[frozenset[str]] = frozenset()
+
+
+class PluginOptions(Options, ABC):
+    plugin: str = ""
+    """The entry point that these options belong to. Choosing the group sets it."""
+
+
+class ModelOptions(PluginOptions):
+    path: str | None = None
+    """A Hub id or a folder."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of computation. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    freeze: tuple[Literal["audio", "vision"], ...] = ()
+    """Towers that are not trained."""
+
+    @abstractmethod
+    def build(self) -> Model:
+        """Read the config and tokenizer. Weights are fetched and loaded later, by their users."""
+
+
+class DataOptions(PluginOptions):
+    path: str | None = None
+    """A Hub id, a folder or a file."""
+    validation_size: NonNegativeInt | Fraction = 0.05
+    """Rows to validate on: a count, a fraction below 1, or 0 for none."""
+    seed: NonNegativeInt = 42
+    """Picks the held-out rows. It is apart from `run.seed`, so that runs can be compared."""
+    shuffle: bool = True
+    """Train in a new random order each epoch, rather than in file order."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """`skip` reports and counts a row that cannot be used, and goes on."""
+    max_prompt_tokens: PositiveInt = 8192
+    """A longer prompt is a bad row. Nothing is ever cut."""
+    max_clip_seconds: PositiveFloat = 300.0
+    """A longer clip is a bad row."""
+
+    free_on_resume = frozenset({"on_bad_row"})
+    # The rule that `eval` and `score` report as `accuracy`.
+    headline_rule: ClassVar[Literal["exact_alnum", "official"]] = "exact_alnum"
+
+    @abstractmethod
+    def build(self) -> Splits:
+        """Open the data set without decoding media. A missing one is reported here."""
+
+
+class EnvOptions(PluginOptions):
+    @abstractmethod
+    def build(self) -> Env: ...
+
+
+class RewardOptions(PluginOptions):
+    weight: NonNegativeFloat = 1.0
+    """The chosen rewards' weights are rescaled to add up to 1."""
+    timeout: PositiveFloat = 60.0
+    """Seconds that one call may take."""
+    on_error: Literal["error", "skip"] = "error"
+    """`skip` counts and leaves out an episode whose reward raises, hangs or is not finite."""
+
+    free_on_resume = frozenset({"timeout", "on_error"})
+
+    @abstractmethod
+    def build(self) -> Reward: ...
+
+
+class AlgoOptions(PluginOptions):
+    prompts_per_step: PositiveInt = 8
+    """Tasks in each step: prompts, rows or pairs."""
+    updates_per_step: PositiveInt = 1
+    """Optimizer updates in each step, each on its own share of the prompts."""
+
+    source: ClassVar[Source] = "rollouts"
+    default_loss: ClassVar[str] = "clipped"  # the `loss` choice that this algorithm brings
+
+    @property
+    def episodes_per_prompt(self) -> int:
+        return 1
+
+    @property
+    def sampling_rounds(self) -> int:
+        """Times that a step may draw prompts, when `Algo.keeps` turns groups down."""
+        return 1
+
+    @property
+    def kl_in_loss(self) -> KlPenalty:
+        return KlPenalty()
+
+    @property
+    def needs(self) -> frozenset[Literal["old", "reference"]]:
+        """The log-probabilities that `Algo.annotate` reads."""
+        return frozenset()
+
+    @abstractmethod
+    def build(self) -> Algo: ...
+
+
+class LossOptions(PluginOptions):
+    source: ClassVar[Source] = "rollouts"  # the algorithm's must be the same
+
+    @abstractmethod
+    def build(self, kl: KlPenalty) -> Loss: ...
+
+
+class OptimOptions(Options):
+    """AdamW and its schedule. The schedule advances once per step, not per update."""
+
+    lr: NonNegativeFloat = 1e-6
+    """The learning rate after warm-up."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Applied to matrices, not to biases and norms."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are clipped to this global norm; null for no clipping."""
+    warmup_steps: NonNegativeInt = 10
+    """Steps over which the rate rises linearly to `lr`."""
+    warmup_from: Fraction = 0.1
+    """The first step's rate, as a share of `lr`."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up."""
+    decay_steps: PositiveInt | None = None
+    """The last step of the fall; null for the run's last step."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate after the fall."""
+
+
+class LoraOptions(Options):
+    rank: NonNegativeInt = 0
+    """Train adapters of this rank instead of the weights; 0 trains the weights."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by alpha / rank."""
+
+
+@dataclass(frozen=True)
+class LearnerSetup:
+    """What every learner is built from."""
+
+    model: ModelOptions
+    optim: OptimOptions
+    needs_reference: bool
+    seed: int
+
+
+class LearnerOptions(PluginOptions):
+    micro_batch_tokens: PositiveInt = 4096
+    """Tokens per forward pass. A soft budget: a larger group is split, a pair never."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass to save memory."""
+    lora: LoraOptions = LoraOptions()
+
+    free_on_resume = frozenset({"micro_batch_tokens", "activation_checkpointing"})
+
+    @abstractmethod
+    def build(self, setup: LearnerSetup) -> Learner: ...
+
+    @abstractmethod
+    def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
+        """The trained tensors that `Learner.save` wrote, read lazily on one CPU.
+
+        They are named as in the base model's files. An adapter of `X.weight` is the two tensors
+        `X.lora_A.weight` and `X.lora_B.weight`. What is absent is as in the base model.
+        """
+
+
+class SamplerOptions(PluginOptions):
+    max_new_tokens: PositiveInt = 1024
+    """A longer reply is cut off, marked truncated, and scored as it stands."""
+    temperature: NonNegativeFloat = 1.0
+    """Of training rollouts and of `eval`. Validation is greedy."""
+
+
+class LocalSamplerOptions(SamplerOptions):
+    """A sampler that holds the weights and speaks tokens."""
+
+    @abstractmethod
+    def build(self, model: ModelOptions, shared: Network | None = None) -> Sampler:
+        """`shared` is the network of a learner in this process, which may be used in place."""
+
+
+class ServedSamplerOptions(SamplerOptions):
+    """A sampler that asks a server, for evaluation only."""
+
+    @abstractmethod
+    def build(self) -> ChatSampler: ...
+
+
+class ClusterOptions(PluginOptions):
+    nodes: PositiveInt = 1
+    """Machines."""
+    workers_per_node: PositiveInt = 1
+    """One per GPU; processes on a CPU."""
+
+    @abstractmethod
+    def build(
+        self, learner: LearnerOptions, sampler: LocalSamplerOptions, setup: LearnerSetup
+    ) -> Workers:
+        """Start the workers of a training run."""
+
+    @abstractmethod
+    def build_sampler(self, sampler: LocalSamplerOptions, model: ModelOptions) -> Sampler:
+        """Start a sampler alone, for evaluation."""
+
+
+class LoggerOptions(PluginOptions):
+    @abstractmethod
+    def build(self, run: RunInfo) -> Logger: ...

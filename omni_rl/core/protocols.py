@@ -1,0 +1,158 @@
+"""What the engine asks of each part."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from omni_rl.core.objective import Denominator, LossInput, LossOutput, StepResult
+from omni_rl.core.types import (
+    Example,
+    Floats,
+    Group,
+    Message,
+    Prompt,
+    SamplingParams,
+    Task,
+    Trajectory,
+    Turn,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Reward: TypeAlias = Callable[[Task, Trajectory], float | Awaitable[float]]
+Which: TypeAlias = Literal["policy", "reference"]
+
+
+class Policy(Protocol):
+    """The model as an environment sees it. One serves one episode."""
+
+    async def reply(self, messages: Sequence[Message]) -> Message:
+        """The next assistant message. Pass it back unchanged in later calls."""
+
+
+class Env(Protocol):
+    async def rollout(self, task: Task, policy: Policy) -> Trajectory:
+        """Run one episode. Raise `EpisodeError` when a tool or service fails."""
+
+    async def close(self) -> None:
+        """Stop whatever the environment started."""
+
+
+class Sampler(Protocol):
+    async def sample(self, prompt: Prompt, params: SamplingParams) -> Turn:
+        """Continue `prompt`. Concurrent calls are batched, and equal prompts share their work."""
+
+    def load_weights(self, stream: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Take every tensor of `Learner.weights()` and forget all that older weights computed."""
+
+    def sleep(self) -> None:
+        """Give up accelerator memory."""
+
+    def wake(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ChatSampler(Protocol):
+    """A served model. It gives no token ids, so it can be evaluated but not trained."""
+
+    async def chat(self, messages: Sequence[Message], params: SamplingParams) -> Message: ...
+
+    async def close(self) -> None: ...
+
+
+class Loss(Protocol):
+    """Sees target log-probabilities only, and never calls backward. It must pickle."""
+
+    @property
+    def denominator(self) -> Denominator: ...
+
+    @property
+    def needs(self) -> frozenset[Literal["old", "reference", "entropy"]]: ...
+
+    def __call__(self, batch: LossInput) -> LossOutput: ...
+
+
+class Learner(Protocol):
+    def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
+        """For each example, the log-probability of each target."""
+
+    def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
+        """One optimizer update on a whole batch."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor of the policy, LoRA merged, named as in the base model's files."""
+
+    def save(self, folder: Path) -> None:
+        """Write all that `load` needs to continue exactly."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def sleep(self) -> None:
+        """Give up accelerator memory."""
+
+    def wake(self) -> None: ...
+
+
+class Workers(Protocol):
+    """A learner and a sampler with their ranks, sleeping and waking hidden."""
+
+    @property
+    def learner(self) -> Learner: ...
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def publish(self, version: int) -> None:
+        """Give the sampler the learner's current weights."""
+
+    def close(self) -> None: ...
+
+
+class Algo:
+    """Decides what a step trains on. The loop calls these hooks in this order."""
+
+    def keeps(self, group: Group) -> bool:
+        """Whether to train on a scored group. One that is turned down is replaced."""
+        return True
+
+    def annotate(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Add advantages to a whole step's examples, which have their log-probabilities."""
+        return examples
+
+    def objective(self, loss: Loss) -> Loss:
+        """The loss of the next update."""
+        return loss
+
+    def observe(self, result: StepResult) -> Mapping[str, float]:
+        """Update the algorithm's state after an update, and return metrics to log."""
+        return {}
+
+    def state(self) -> Mapping[str, Any]:
+        """JSON values for the checkpoint."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state` gave."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a tracker is told about a run."""
+
+    folder: Path
+    id: str  # the same after a resume
+    config: Mapping[str, Any]  # the resolved options, as JSON values
+    first_step: int  # above 1 after a resume; steps from here on may have been logged before
+    sweep: str | None = None  # shared by the points of one sweep
+
+
+class Logger(Protocol):
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Group]) -> None:
+        """Record a step. `samples` holds a few validation answers on steps that validate."""
+
+    def close(self) -> None: ...

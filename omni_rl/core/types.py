@@ -1,0 +1,228 @@
+"""The data that passes between packages: task, prompt, turn, trajectory, example."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+Status: TypeAlias = Literal["done", "truncated", "failed"]
+
+SAMPLE_RATE = 16_000  # Hz; every consumer gets mono audio at this rate
+
+
+@dataclass(frozen=True, eq=False)
+class Waveform:
+    """Audio that is already in memory."""
+
+    samples: Floats  # [frames] or [frames, channels], in -1..1
+    rate: int  # Hz
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A reference to a clip or picture. Nothing is decoded until a step needs it."""
+
+    source: Path | bytes | Waveform = field(repr=False)  # bytes are an encoded file
+    kind: Literal["audio", "image", "video"] = "audio"
+    start: float = 0.0  # seconds
+    end: float | None = None  # seconds; None is the end of the clip
+    silenced: bool = False  # the control: zeros of the same length
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for references to the same thing. A file is known by its path, and is not read."""
+        match self.source:
+            case Waveform(samples, rate):
+                content = f"{rate}{samples.shape}".encode() + samples.tobytes()
+            case bytes():
+                content = self.source
+            case _:
+                content = bytes(self.source)
+        hasher = hashlib.blake2b(content, digest_size=16)
+        hasher.update(repr((self.kind, self.start, self.end, self.silenced)).encode())
+        return hasher.hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Media) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __str__(self) -> str:
+        return str(self.source) if isinstance(self.source, Path) else f"embedded {self.kind}"
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message of a conversation."""
+
+    role: Role
+    parts: tuple[str | Media, ...]
+    # Set on the policy's own replies, so that later prompts reuse the sampled ids.
+    turn: Turn | None = field(default=None, repr=False)
+    truncated: bool = False  # a reply that the token limit cut off
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Media))
+
+    def silenced(self) -> Message:
+        parts = (p if isinstance(p, str) else replace(p, silenced=True) for p in self.parts)
+        return replace(self, parts=tuple(parts))
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of a data set."""
+
+    id: str
+    messages: tuple[Message, ...]  # the prompt; it does not hold the reply
+    answer: str = ""  # the gold text
+    options: tuple[str, ...] = ()  # for multiple choice, in the order shown
+    demonstration: str | None = None  # the reply that SFT trains on; a pair's chosen reply
+    rejected: str | None = None  # a pair's rejected reply
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # the row's other JSON values
+    origin: str = ""  # where the row stands, for error messages: "train.csv, row 7"
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return tuple(media for message in self.messages for media in message.media)
+
+    @property
+    def label(self) -> str:
+        return f"{self.origin} (id {self.id})" if self.origin else f"task {self.id}"
+
+    def silenced(self) -> Task:
+        """The same task with every sound replaced by silence of the same length."""
+        return replace(self, messages=tuple(message.silenced() for message in self.messages))
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A data set. Indexing a split reads one row, and raises `BadRowError` for a bad one."""
+
+    train: Sequence[Task]
+    # Named sets that come with the data. With none, the engine holds rows out of `train`.
+    validation: Mapping[str, Sequence[Task]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MediaSpan:
+    """The run of placeholder tokens that one clip's features replace."""
+
+    media: Media
+    offset: int  # index of the first placeholder
+    length: int  # tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token ids, with every placeholder expanded, and the media behind the placeholders."""
+
+    ids: tuple[int, ...]
+    spans: tuple[MediaSpan, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __add__(self, other: Prompt) -> Prompt:
+        moved = (replace(span, offset=span.offset + len(self)) for span in other.spans)
+        return Prompt(self.ids + other.ids, (*self.spans, *moved))
+
+    def after(self, prefix: Prompt) -> Prompt | None:
+        """What follows `prefix`; None unless both the tokens and the media start with it."""
+        cut = len(prefix)
+        inside = tuple(span for span in self.spans if span.offset < cut)
+        if self.ids[:cut] != prefix.ids or inside != prefix.spans:
+            return None
+        later = (replace(span, offset=span.offset - cut) for span in self.spans[len(inside) :])
+        return Prompt(self.ids[cut:], tuple(later))
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy; log-probabilities are then those of temperature 1
+    seed: int = 0  # of this request alone, so that its neighbours cannot change the result
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply exactly as it was sampled."""
+
+    prompt: Prompt
+    ids: tuple[int, ...]  # with the stop token, if one was sampled
+    logprobs: tuple[float, ...]  # the sampler's, one per id
+    temperature: float  # of `logprobs`; above 0
+    version: int  # the training step whose weights were used
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode."""
+
+    task_id: str
+    messages: tuple[Message, ...]  # the whole conversation, prompt included
+    status: Status = "done"
+    rewards: Mapping[str, float] = field(default_factory=dict)  # by name, unweighted
+    reward: float = 0.0  # what training maximises
+    correct: bool | None = None  # None where the task has no gold answer
+    error: str = ""  # why the episode failed
+    metrics: Mapping[str, float] = field(default_factory=dict)  # logged as means over a step
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return tuple(message.turn for message in self.messages if message.turn is not None)
+
+    @property
+    def response(self) -> str:
+        """The policy's last reply."""
+        return next((m.text for m in reversed(self.messages) if m.role == "assistant"), "")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one task in one step."""
+
+    task: Task
+    trajectories: tuple[Trajectory, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One unpadded training sequence: `prompt`, then `continuation`.
+
+    A target is a continuation token whose `mask` is true. Each column has one value per target.
+    """
+
+    group: str  # the task id; a group's examples are packed behind one copy of their prompt
+    prompt: Prompt
+    continuation: Prompt  # the replies, and the observations between them
+    mask: tuple[bool, ...]
+    episode: int = 0  # shared within a step by the pieces of one trajectory, or by one pair
+    # The sampler's, applied with its banned tokens. None for given text: the model's own softmax.
+    temperature: float | None = None
+    reward: float = 0.0
+    chosen: bool | None = None  # set in pairs; the chosen example comes just before the rejected
+    advantages: Floats | None = None
+    sampler_logprobs: Floats | None = None
+    old_logprobs: Floats | None = None  # the learner's, before this step's updates
+    reference_logprobs: Floats | None = None
+
+    @cached_property
+    def target_count(self) -> int:
+        return sum(self.mask)

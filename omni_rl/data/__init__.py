@@ -1,0 +1,1 @@
+"""Data sets: each plugin turns files into lazy sequences of tasks."""

@@ -1,0 +1,1 @@
+"""The training loop, and the other jobs that commands run."""

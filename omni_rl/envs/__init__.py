@@ -1,0 +1,1 @@
+"""Environments: each runs one episode of a task with a policy."""

@@ -1,0 +1,1 @@
+"""Learners: each holds the weights and the optimizer."""

@@ -1,0 +1,1 @@
+"""Losses: each maps target log-probabilities to a sum."""

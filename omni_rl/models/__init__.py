@@ -1,0 +1,1 @@
+"""Model families: rendering, features, the packed forward pass and weight names."""

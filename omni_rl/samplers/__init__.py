@@ -1,0 +1,1 @@
+"""Samplers: each continues prompts."""
