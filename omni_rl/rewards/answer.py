@@ -1,0 +1,43 @@
+"""Rewards for a reply that gives its answer between tags."""
+
+from __future__ import annotations
+
+from pydantic import NonNegativeFloat
+
+from omni_rl.core.answers import is_correct, tagged_span
+from omni_rl.core.options import RewardOptions
+from omni_rl.core.protocols import Reward
+from omni_rl.core.types import Task, Trajectory
+
+_TAG_CREDIT = {"think": 0.25, "answer": 0.75}
+
+
+def format_reward(task: Task, trajectory: Trajectory) -> float:
+    reply = trajectory.response
+    return sum((c for tag, c in _TAG_CREDIT.items() if tagged_span(reply, tag) is not None), 0.0)
+
+
+def exact_alnum_reward(task: Task, trajectory: Trajectory) -> float:
+    if not task.answer.strip():
+        raise ValueError("the row has no gold answer; give it one, or choose another reward")
+    return float(is_correct(task, trajectory.response))
+
+
+class FormatOptions(RewardOptions):
+    """0.75 for an <answer> span and 0.25 for a <think> span."""
+
+    weight: NonNegativeFloat = 0.2
+    """The chosen rewards' weights are rescaled to add up to 1."""
+
+    def build(self) -> Reward:
+        return format_reward
+
+
+class ExactAlnumOptions(RewardOptions):
+    """1 if the answer equals the gold in its letters and digits."""
+
+    weight: NonNegativeFloat = 0.8
+    """The chosen rewards' weights are rescaled to add up to 1."""
+
+    def build(self) -> Reward:
+        return exact_alnum_reward
