@@ -1,0 +1,6 @@
+defaults:
+  - config
+  - _self_
+
+sampler:
+  temperature: 0

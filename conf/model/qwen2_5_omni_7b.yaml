@@ -1,0 +1,3 @@
+# The thinker of Qwen2.5-Omni-7B.
+plugin: auto
+path: Qwen/Qwen2.5-Omni-7B

@@ -1,0 +1,6 @@
+import sys
+
+from omni_rl.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

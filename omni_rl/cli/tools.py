@@ -1,0 +1,47 @@
+"""The commands that take plain words rather than options: `list` and `report`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from omni_rl.cli.layout import print_rows
+from omni_rl.config.catalog import Choice, choices_of
+from omni_rl.config.presets import GROUPS, Presets
+from omni_rl.config.words import split_words
+from omni_rl.core.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Tool:
+    summary: str
+    usage: str
+    function: Callable[[Sequence[str]], None]
+
+
+def list_choices(words: Sequence[str]) -> None:
+    groups = [word for word in words if word in GROUPS]
+    rest = [word for word in words if word not in GROUPS]
+    if rest and not rest[0].startswith("-"):
+        raise UserError(f"{rest[0]} is not a group. {did_you_mean(rest[0], GROUPS)}")
+    presets = Presets(split_words(rest, ()).config_dirs)
+    for group in groups or GROUPS:
+        print_rows(group, [(c.name, _describe(c)) for c in choices_of(group, presets)])
+    for problem in presets.broken:
+        print(problem)
+
+
+def _describe(choice: Choice) -> str:
+    if choice.error:
+        return f"BROKEN. {choice.error}"
+    is_third_party = choice.package not in ("", "omni-rl")
+    return f"{choice.summary} (from {choice.package})" if is_third_party else choice.summary
+
+
+TOOLS = {
+    "list": Tool(
+        "Show the choices of each group, installed plugins included.",
+        "[GROUP ...] [--config-dir DIR]",
+        list_choices,
+    ),
+}

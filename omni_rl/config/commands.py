@@ -1,0 +1,73 @@
+"""The commands that take options. All else about one follows from its options class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from omni_rl.core.errors import UserError, did_you_mean
+from omni_rl.core.options import Options
+
+_TRAIN = "omni_rl.engine.options:TrainOptions"
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    example: str
+    # Both are `module:name`, so that nothing heavy is imported before the options are valid.
+    options: str
+    function: str
+    preset: str = "config"  # the file in conf/ that composition starts from
+
+    @property
+    def options_class(self) -> type[Options]:
+        return resolve_name(self.options)
+
+
+COMMANDS = {
+    "train": Command(
+        "Train a model. The same command again resumes.",
+        "algo=grpo model=qwen2_5_omni_3b data=audiomcq optim.lr=1e-6",
+        _TRAIN,
+        "omni_rl.engine.training:train",
+    ),
+    "demo": Command(
+        "Teach a tiny model to listen, on a CPU: SFT, then GRPO.",
+        "run.dir=runs/demo",
+        _TRAIN,
+        "omni_rl.engine.demo:demo",
+        preset="demo",
+    ),
+    "check": Command(
+        "Check a run's options, data and resources without loading weights.",
+        "recipe=lora_1gpu data=mcq data.path=questions.csv",
+        _TRAIN,
+        "omni_rl.engine.check:check",
+    ),
+    "eval": Command(
+        "Score a model, an exported folder or a checkpoint on a data set.",
+        "model.path=runs/first/model data=mmau",
+        "omni_rl.engine.eval_options:EvalOptions",
+        "omni_rl.cli.checkpoints:evaluate",
+        preset="eval",
+    ),
+    "score": Command(
+        "Score a file of predictions, with no model and no audio.",
+        "data=mmau data.path=mmau-test-mini.json predictions=predictions.json",
+        "omni_rl.engine.eval_options:ScoreOptions",
+        "omni_rl.engine.scoring:score",
+    ),
+    "export": Command(
+        "Write a checkpoint as a Hugging Face folder.",
+        "checkpoint=runs/first/checkpoints/step_100 to=my-model",
+        "omni_rl.engine.export_options:ExportOptions",
+        "omni_rl.cli.checkpoints:export",
+    ),
+}
+
+
+def find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise UserError(f"{name} is not a command with options. {did_you_mean(name, COMMANDS)}")
+    return COMMANDS[name]

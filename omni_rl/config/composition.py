@@ -1,0 +1,220 @@
+"""Merges presets and the command line into one command's options."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic_core import to_jsonable_python
+
+from omni_rl.config.commands import find_command
+from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection, flatten
+from omni_rl.config.registry import load_plugin
+from omni_rl.config.schema import Key, Option, Parts, find_option, groups_of, known_options
+from omni_rl.config.validation import validate
+from omni_rl.config.words import read_value, split_words
+from omni_rl.core.errors import UserError, did_you_mean
+from omni_rl.core.options import AlgoOptions
+
+# These describe the choice that a preset made, so they never pass to one that replaces it.
+_NOT_CARRIED = {("model", "path"), ("data", "path")}
+_NOT_CARRIED |= {("cluster", "nodes"), ("cluster", "workers_per_node")}
+
+
+def compose(command: str, words: Sequence[str]) -> Any:
+    """The validated options of `omni-rl COMMAND WORDS...`, such as `TrainOptions` for `train`.
+
+    A mistake raises `UserError`.
+    """
+    return Composition(command, words).options()
+
+
+class Composition:
+    """A command line whose choices are settled, and whose keys are yet to be checked."""
+
+    def __init__(self, command: str, words: Sequence[str]) -> None:
+        self._name, self._command = command, find_command(command)
+        self._class = self._command.options_class
+        self.groups = groups_of(self._class)
+        self._words = split_words(words, [*self.groups, "recipe"] if self.groups else [])
+        self.presets = Presets(self._words.config_dirs)
+        self._selection = self._select_for_command_line()
+        self.choices = {group: self._selection.choices[group] for group in self.groups}
+        self.parts: Parts = {
+            at: load_plugin(at[0], _plugin_name(self._selection, at)) for at in self._places()
+        }
+        self.known = known_options(self._class, self.parts)
+
+    def options(self) -> Any:
+        values = self.values()
+        for group, is_list in self.groups.items():
+            required = self._class.model_fields[group].is_required()
+            if required and not is_list and not self.choices[group]:
+                names = ", ".join(self.presets.names(group))
+                raise UserError(f"`{self._name}` needs {group}=NAME. Choose from: {names}.")
+        tree = _nest({key: _expand_home(value) for key, value in self._interpolate(values)})
+        for group in (group for group, is_list in self.groups.items() if is_list):
+            tree[group] = {name: tree[group][name] for name in self.choices[group]}
+        return validate(self._class, tree)
+
+    def values(self) -> dict[Key, Any]:
+        """All that presets and the command line set. Later entries win."""
+        values: dict[Key, Any] = {}
+        brought: set[Key] = set()  # by each choice's own preset
+        for layer in self._selection.layers:
+            swapped = self._swapped_under(layer)
+            for key, value in layer.values.items():
+                if key[0] not in self._class.model_fields and self._is_for_others(key):
+                    continue
+                if key[0] in swapped:
+                    if key in _NOT_CARRIED or key in brought or not find_option(self.known, key):
+                        continue
+                elif not (key[-1] == "plugin" and key[:-1] in self.parts):
+                    self._check_key(key, f" (set in {layer.source})")
+                values[key] = value
+                is_own = layer.group == key[0] or (layer.group, key[0]) == ("algo", "loss")
+                if is_own and not self.groups.get(key[0]):
+                    brought.add(key)
+        for key, text in self._words.texts.items():
+            for inner, value in flatten(read_value(text, self.known.get(key)), key):
+                self._check_key(inner)
+                values.pop(inner, None)
+                values[inner] = value
+        return values
+
+    def _select_for_command_line(self) -> Selection:
+        chosen = {g: names for g, names in self._words.choices.items() if names or g != "loss"}
+        if "loss" not in self.groups or "loss" in chosen:
+            return self._select(chosen)
+        if "recipe" in chosen and chosen.get("algo"):
+            # A recipe's loss belongs to the recipe's algorithm.
+            recipe = self._select({"recipe": chosen["recipe"]})
+            if recipe.choices["algo"] != chosen["algo"]:
+                chosen["loss"] = self._select_with_loss({"algo": chosen["algo"]}).choices["loss"]
+        return self._select_with_loss(chosen)
+
+    def _select(self, chosen: Choices) -> Selection:
+        return self.presets.select(self._command.preset, chosen)
+
+    def _select_with_loss(self, chosen: Choices) -> Selection:
+        """Where no preset chooses a loss, the algorithm's class does."""
+        selection = self._select(chosen)
+        if selection.choices["loss"] or not selection.choices["algo"]:
+            return selection
+        algo = load_plugin("algo", _plugin_name(selection, ("algo",)))
+        assert issubclass(algo, AlgoOptions)
+        return self._select({**chosen, "loss": (algo.default_loss,)})
+
+    def _places(self) -> Iterator[Key]:
+        for group, names in self.choices.items():
+            yield from ((group, name) if self.groups[group] else (group,) for name in names)
+
+    def _swapped_under(self, layer: Layer) -> set[str]:
+        """The groups that a preset sets keys in, but whose choice is not the one it expected."""
+        touched = {key[0] for key in layer.values if key[0] in self.groups} - {layer.group}
+        if not touched:
+            return set()
+        final = self._selection.choices
+        own = {layer.group: final[layer.group]} if layer.group in final else {}
+        expected = (self._select_with_loss if "loss" in touched else self._select)(own).choices
+        swapped = {group for group in self.groups if expected[group] not in ((), final[group])}
+        return swapped | {"loss"} if "algo" in swapped else swapped
+
+    def _is_for_others(self, key: Key) -> bool:
+        """Whether a preset's key is for training, in a command that does not train."""
+        return key[0] in find_command("train").options_class.model_fields
+
+    def _check_key(self, key: Key, where: str = "") -> None:
+        if find_option(self.known, key):
+            return
+        group, name = key[0], ".".join(key)
+        if group in self.groups and not self.groups[group] and not self.choices[group]:
+            return  # the missing choice is the mistake to report
+        if self.groups.get(group) and len(key) > 1 and key[:2] not in self.parts:
+            if key[1] in self.presets.names(group):
+                listed = ",".join([*self.choices[group], key[1]])
+                raise UserError(f"{name}{where} needs {key[1]} chosen: add {group}=[{listed}].")
+        elif group not in self._class.model_fields and group in GROUPS:
+            raise UserError(f"{name}{where} does not apply to `{self._name}`. Leave it out.")
+        raise UserError(f"{name}{where} is not an option{self._owner(key)}. {self._hint(key)}")
+
+    def _owner(self, key: Key) -> str:
+        is_single = key[:1] in self.parts
+        return f" of {key[0]}={self.choices[key[0]][0]}" if is_single else ""
+
+    def _hint(self, key: Key) -> str:
+        def names(options: Iterator[Option]) -> list[str]:
+            return [option.name for option in options]
+
+        known = self.known.values()
+        if inside := names(o for o in known if o.key[: len(key)] == key):
+            return f"Set one of: {', '.join(inside)}."
+        if moved := names(o for o in known if o.key[-1] == key[-1]):
+            close = difflib.get_close_matches(".".join(key), moved, n=1, cutoff=0.8)
+            return f"Did you mean {' or '.join(close or moved)}?"
+        everything = [*names(iter(known)), *self.groups, "recipe"]
+        if close := difflib.get_close_matches(".".join(key), everything, n=1, cutoff=0.75):
+            return f"Did you mean {close[0]}?"
+        beside = names(o for o in known if o.key[0] == key[0])
+        return did_you_mean(".".join(key), beside or [*self._class.model_fields])
+
+    def _interpolate(self, values: Mapping[Key, Any]) -> Iterator[tuple[Key, Any]]:
+        """Resolve `${optim.lr}` and `${oc.env:NAME}`. Defaults can be referred to as well."""
+        pending = {key for key, value in values.items() if "${" in str(value)}
+        if not pending:
+            yield from values.items()
+            return
+        setup_globals()
+        defaults = {
+            key: to_jsonable_python(option.default, serialize_unknown=True)
+            for key, option in self.known.items()
+            if option.default is not ... and key not in values
+        }
+        try:
+            tree = OmegaConf.to_container(
+                OmegaConf.create(_nest({**defaults, **values})), resolve=True
+            )
+        except OmegaConfBaseException as error:
+            raise UserError(
+                f"{error.full_key}: {str(error).splitlines()[0]}. For the text itself write \\${{."
+            ) from error
+        for key, value in values.items():
+            yield key, _dig(tree, key) if key in pending else value
+
+
+def _plugin_name(selection: Selection, at: Key) -> str:
+    for layer in reversed(selection.layers):
+        if layer.group == at[0] and (*at, "plugin") in layer.values:
+            return str(layer.values[*at, "plugin"])
+    name = at[1] if len(at) > 1 else selection.choices[at[0]][0]
+    raise UserError(f"The preset {at[0]}/{name}.yaml must name what it extends: `plugin: NAME`.")
+
+
+def _nest(values: Mapping[Key, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        node = tree
+        for step in key[:-1]:
+            if not isinstance(node.get(step), dict):
+                node[step] = {}
+            node = node[step]
+        node[key[-1]] = value.copy() if isinstance(value, dict) else value
+    return tree
+
+
+def _dig(tree: Any, key: Key) -> Any:
+    return _dig(tree[key[0]], key[1:]) if key else tree
+
+
+def _expand_home(value: Any) -> Any:
+    """A shell leaves the tilde in `data.path=~/x` alone."""
+    if isinstance(value, list):
+        return [_expand_home(item) for item in value]
+    if isinstance(value, str) and (value == "~" or value.startswith("~/")):
+        return f"{Path.home()}{value[1:]}"
+    return value

@@ -1,0 +1,92 @@
+"""One registry per group: the entry points of `omni_rl.<group>`. Only a chosen one is imported."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from stevedore import DriverManager
+
+from omni_rl.config.function_reward import options_for_function
+from omni_rl.core import options
+from omni_rl.core.errors import UserError, did_you_mean
+
+BASES: dict[str, type[options.PluginOptions]] = {
+    "algo": options.AlgoOptions,
+    "loss": options.LossOptions,
+    "model": options.ModelOptions,
+    "data": options.DataOptions,
+    "env": options.EnvOptions,
+    "reward": options.RewardOptions,
+    "learner": options.LearnerOptions,
+    "sampler": options.SamplerOptions,
+    "cluster": options.ClusterOptions,
+    "logger": options.LoggerOptions,
+}
+
+
+class PluginError(UserError):
+    """An installed plugin cannot be used."""
+
+
+def entry_points(group: str) -> list[metadata.EntryPoint]:
+    return list(_installed(tuple(sys.path)).select(group=f"omni_rl.{group}"))
+
+
+def plugin_names(group: str) -> list[str]:
+    return sorted({entry.name for entry in entry_points(group)})
+
+
+def package_of(entry: metadata.EntryPoint) -> str:
+    return entry.dist.name if entry.dist else entry.module
+
+
+def load_plugin(group: str, name: str) -> type[options.PluginOptions]:
+    """The options class of `group=name`."""
+    entries = [entry for entry in entry_points(group) if entry.name == name]
+    if not entries:
+        raise UserError(
+            f"No {group} plugin named {name} is installed. "
+            + did_you_mean(name, plugin_names(group))
+        )
+    packages = " and ".join(sorted(map(package_of, entries)))
+    if len(entries) > 1:
+        raise PluginError(f"{group}={name} is defined by both {packages}. Uninstall one of them.")
+    try:
+        plugin: Any = _Driver(entries[0]).driver
+        if group == "reward" and inspect.isfunction(plugin):
+            plugin = options_for_function(plugin)
+        _check_class(plugin, BASES[group])
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            f"{group}={name}, from the package {packages}, failed to load {entries[0].value}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return plugin
+
+
+def _check_class(plugin: Any, base: type) -> None:
+    if not (isinstance(plugin, type) and issubclass(plugin, base)):
+        raise TypeError(f"it must be a subclass of {base.__name__}")
+    if missing := getattr(plugin, "__abstractmethods__", None):
+        raise TypeError(f"it must define {', '.join(sorted(missing))}")
+
+
+@cache
+def _installed(search_path: tuple[str, ...]) -> metadata.EntryPoints:
+    """Cached by `sys.path`, because a scan reads a file of every installed package."""
+    return metadata.entry_points()  # type: ignore[return-value]
+
+
+class _Driver(DriverManager):
+    """Skips stevedore's own scan, whose cache on disk forgets which package an entry is from."""
+
+    def __init__(self, entry: metadata.EntryPoint) -> None:
+        self._entry = entry
+        super().__init__(entry.group, entry.name)
+
+    def list_entry_points(self) -> list[metadata.EntryPoint]:
+        return [self._entry]
