@@ -74,8 +74,8 @@ class ModelOptions(PluginOptions):
     """The precision of computation. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
-    freeze: tuple[Literal["audio", "vision"], ...] = ()
-    """Towers that are not trained."""
+    freeze: tuple[Literal["audio", "vision", "router"], ...] = ()
+    """Parts that are not trained: the two towers, and a mixture of experts' routers."""
 
     @abstractmethod
     def build(self) -> Model:
@@ -97,10 +97,16 @@ class DataOptions(PluginOptions):
     """A longer prompt is a bad row. Nothing is ever cut."""
     max_clip_seconds: PositiveFloat = 300.0
     """A longer clip is a bad row."""
+    scan_rows: bool = True
+    """Read every row at the start, to find bad rows, missing files and repeated ids at once."""
 
     free_on_resume = frozenset({"on_bad_row"})
     # The rule that `eval` and `score` report as `accuracy`.
     headline_rule: ClassVar[Literal["exact_alnum", "official"]] = "exact_alnum"
+    # Where the set's own scorer looks for the reply.
+    prediction_key: ClassVar[str] = "model_output"
+    # A set made for training: `eval` takes its held-out rows unless told otherwise.
+    evaluates_held_out: ClassVar[bool] = False
 
     @abstractmethod
     def build(self) -> Splits:
@@ -194,13 +200,15 @@ class LoraOptions(Options):
     """Train adapters of this rank instead of the weights; 0 trains the weights."""
     alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by alpha / rank."""
+    audio: bool = False
+    """Adapt the audio tower's layers as well as the language model's."""
 
 
 @dataclass(frozen=True)
 class LearnerSetup:
     """What every learner is built from."""
 
-    model: ModelOptions
+    model: Model
     optim: OptimOptions
     needs_reference: bool
     seed: int
@@ -238,7 +246,7 @@ class LocalSamplerOptions(SamplerOptions):
     """A sampler that holds the weights and speaks tokens."""
 
     @abstractmethod
-    def build(self, model: ModelOptions, shared: Network | None = None) -> Sampler:
+    def build(self, model: Model, shared: Network | None = None) -> Sampler:
         """`shared` is the network of a learner in this process, which may be used in place."""
 
 
@@ -262,7 +270,7 @@ class ClusterOptions(PluginOptions):
         """Start the workers of a training run."""
 
     @abstractmethod
-    def build_sampler(self, sampler: LocalSamplerOptions, model: ModelOptions) -> Sampler:
+    def build_sampler(self, sampler: LocalSamplerOptions, model: Model) -> Sampler:
         """Start a sampler alone, for evaluation."""
 
 

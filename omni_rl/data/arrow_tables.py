@@ -1,0 +1,87 @@
+"""Parquet and Arrow files as memory-mapped tables. Audio cells stay encoded."""
+
+from __future__ import annotations
+
+import glob
+import json
+from bisect import bisect_right
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.data.rows import Row, Table
+from omni_rl.data.text_tables import MAX_NESTING
+
+
+def read_arrow_table(path: Path, name: str, folders: tuple[Path, ...]) -> Table:
+    try:
+        table = _map_parquet(path) if path.suffix.lower() == ".parquet" else _map_arrow(path)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{name} is damaged or incomplete; fetch it again: {error}") from None
+    if any(_depth(column.type) >= MAX_NESTING for column in table.schema):
+        raise UserError(f"{name} nests deeper than the limit of {MAX_NESTING} levels.")
+    batches = table.to_batches()
+    starts = list(accumulate((len(batch) for batch in batches), initial=0))
+    features = _features(table.schema)
+
+    def read(index: int) -> Row:
+        origin = f"{name}, row {index + 1}"
+        batch = bisect_right(starts, index) - 1
+        [values] = batches[batch].slice(index - starts[batch], 1).to_pylist()
+        try:
+            plain = {key: _plain(value, features.get(key)) for key, value in values.items()}
+        except ValueError as error:
+            raise BadRowError(f"{origin}: {error}") from None
+        return Row(plain, origin, folders)
+
+    return Table(name, tuple(table.column_names), len(table), read)
+
+
+def _map_arrow(path: Path) -> pa.Table:
+    source = pa.memory_map(str(path))
+    is_stream = source.read_at(6, 0) != b"ARROW1"
+    return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).read_all()
+
+
+def _map_parquet(path: Path) -> pa.Table:
+    """Parquet has no cheap access to one row, so `datasets` unpacks it once into its cache."""
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        if not file.metadata.num_rows:
+            return file.schema_arrow.empty_table()
+
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise OSError(error.__cause__) from None
+
+
+def _depth(kind: pa.DataType) -> int:
+    return max((1 + _depth(kind.field(i).type) for i in range(kind.num_fields)), default=0)
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return stored.get("info", {}).get("features") or {}
+
+
+def _plain(value: Any, feature: Any) -> Any:
+    """Undo the ways in which `datasets` stores class labels and values of mixed type."""
+    if value is None or not isinstance(feature, dict):
+        return value
+    if (kind := feature.get("_type")) == "ClassLabel":
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    if kind == "Json":
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_plain(item, feature.get("feature")) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item, feature.get(key)) for key, item in value.items()}
+    return value

@@ -1,0 +1,127 @@
+"""`data=audio_folder`: labelled clips, made into multiple-choice questions."""
+
+from __future__ import annotations
+
+import json
+import random
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.options import Options
+from omni_rl.core.types import Task
+from omni_rl.data import mcq
+from omni_rl.data.clips import read_clips
+from omni_rl.data.questions import QuestionOptions, seeded_order
+from omni_rl.data.rows import Row, Table
+from omni_rl.data.table_data import RowParser, TableDataOptions
+from omni_rl.data.tables import SPLIT_NAMES, find_tables, walk
+from omni_rl.data.text_tables import Record, spool
+
+# With formats that cannot be decoded, so that such a clip is reported and not passed over.
+_AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au"}
+_AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".webm", ".mp4"}
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_LABEL_COLUMNS = ["label", "class category answer", "target"]
+
+
+class FolderColumns(Options):
+    """Columns of the metadata file whose names are not the usual ones."""
+
+    audio: str | None = None
+    """The clip's path; usually `file_name`."""
+    label: str | None = None
+    """The clip's class."""
+
+
+class AudioFolderOptions(TableDataOptions, QuestionOptions):
+    """A folder of clips per label, or clips with a Hugging Face metadata.csv."""
+
+    columns: FolderColumns = FolderColumns()
+    question: str = "Which label fits this clip?"
+    """Asked of every clip, unless the metadata has a `question` column."""
+    option_count: Annotated[int, Field(ge=2)] = 4
+    """Options per question: the clip's label, and others drawn from `data.seed`."""
+
+    def expected_columns(self) -> Collection[str]:
+        return ["file_name", "label", *(name for _, name in self.columns if name)]
+
+    def find_splits(self, path: str | None) -> tuple[Path, dict[str, list[Path]]]:
+        """Each split is one table, or one folder of label folders."""
+        root = self.locate(path)
+        if not root.is_dir():
+            return root.parent, {"train": [root]}
+        if metadata := _metadata_file(root):
+            return root, {"train": [metadata]}
+        splits = {f.name.lower(): f for f in root.iterdir() if f.is_dir() and f.name[0] not in "._"}
+        if splits and splits.keys() <= set(SPLIT_NAMES):
+            return root, {name: [_metadata_file(f) or f] for name, f in splits.items()}
+        if any(file.suffix.lower() in _AUDIO_SUFFIXES for file in walk(root)):
+            return root, {"train": [root]}
+        if any(file.suffix in (".parquet", ".arrow") for file in walk(root)):
+            return root, find_tables(root)
+        raise UserError(f"data.path={path} holds no audio files.")
+
+    def open(self, files: list[Path], root: Path) -> Table:
+        if not files[0].is_dir():
+            return super().open(files, root)
+        table = spool(_labelled_files(files[0], root), files[0].name, (root,))
+        if not table.length:
+            raise UserError(f"{files[0]} holds no audio files.")
+        return table
+
+    def row_parser(self, table: Table) -> RowParser:
+        audio = table.require("audio", self.columns.audio, mcq.USUAL_COLUMNS["audio"])
+        label = table.require("label", self.columns.label, _LABEL_COLUMNS)
+        labels = sorted(set(_labels(table, label)))
+        if len(labels) < 2:
+            raise UserError(
+                f"{table.name} has the labels {labels}, and a question needs two or more. "
+                "Point data.path at the folder that holds a folder for each label."
+            )
+
+        def parse(row: Row, task_id: str) -> Task:
+            clips, answer = read_clips(row.get(audio), row), row.text(label)
+            if not clips or not answer:
+                raise BadRowError(f"`{label if clips else audio}` is blank.")
+            rng = random.Random(f"{self.seed}/{task_id}")
+            drawn = rng.sample(labels, min(self.option_count, len(labels)))
+            wrong = [other for other in drawn if other != answer][: len(drawn) - 1]
+            return self.question_task(
+                id=task_id,
+                clips=clips,
+                question=row.text("question") or self.question,
+                options=seeded_order([answer, *wrong], self.seed, task_id),
+                answer=answer,
+                origin=row.origin,
+                metadata={**row.metadata(["id", audio, label]), "label": answer},
+            )
+
+        return parse
+
+
+def _metadata_file(folder: Path) -> Path | None:
+    return next((folder / name for name in _METADATA if (folder / name).is_file()), None)
+
+
+def _labelled_files(folder: Path, root: Path) -> Iterator[Record]:
+    clips = (file for file in walk(folder) if file.suffix.lower() in _AUDIO_SUFFIXES)
+    for number, file in enumerate(clips, 1):
+        name = file.relative_to(root).as_posix()
+        if file.parent == folder:
+            yield number, BadRowError(f"{name} is in no label's folder, nor in a metadata.csv.")
+        else:
+            label = file.relative_to(folder).parts[0]
+            yield number, json.dumps({"id": name, "file_name": name, "label": label})
+
+
+def _labels(table: Table, column: str) -> Iterator[str]:
+    for row in table.good_rows():
+        try:
+            if label := row.text(column):
+                yield label
+        except BadRowError:
+            continue  # it is reported when it is used

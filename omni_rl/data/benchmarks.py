@@ -1,0 +1,61 @@
+"""`data=mmau` and `data=mmar`: test sets, scored by their official rule."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from omni_rl.core.types import Splits
+from omni_rl.data.choices import AnswerFormat
+from omni_rl.data.mcq import USUAL_COLUMNS, McqOptions
+from omni_rl.data.rows import Row, Table
+
+
+class BenchmarkOptions(McqOptions):
+    """Has no rows to train on, and takes each row as its official scorer does."""
+
+    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "text"
+    """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
+
+    headline_rule = "official"
+
+    def build(self) -> Splits:
+        root, files = self.find_splits(self.path)
+        name = self.pick_validation(files, required=True)
+        assert name is not None
+        return Splits((), {"test": self.tasks(self.open(files[name], root))})
+
+    def answer_column(self, table: Table) -> str | None:
+        """None for a test set whose answers are hidden."""
+        return table.find("answer", self.columns.answer, USUAL_COLUMNS["answer"])
+
+    def read_answer(self, answer: str, options: Sequence[str], answer_format: AnswerFormat) -> str:
+        if answer_format == "text" or not answer:
+            # The official rule compares words, so a gold that is no option's text still counts.
+            return answer
+        return super().read_answer(answer, options, answer_format)
+
+    def read_metadata(self, row: Row, used: Collection[str | None]) -> dict[str, object]:
+        paths = {k: v for k in ("audio_id", "audio_path") if isinstance(v := row.get(k), str)}
+        metadata = {**paths, **row.metadata(used)}
+        if "sub_category" in metadata:
+            metadata["sub-category"] = metadata.pop("sub_category")
+        return metadata
+
+
+class MmauOptions(BenchmarkOptions):
+    """MMAU test-mini: 1,000 questions on sound, music and speech."""
+
+    path: str | None = "TwinkStart/MMAU"
+    """A Hub id, a folder, or the official JSON file."""
+
+    def pick_validation(self, names: Collection[str], required: bool) -> str | None:
+        if not self.validation_split and "v05.15.25" in names:
+            return "v05.15.25"
+        return super().pick_validation(names, required)
+
+
+class MmarOptions(BenchmarkOptions):
+    """MMAR: 1,000 reasoning questions on mixed audio. `data.path` is its MMAR-meta file."""
+
+    prediction_key = "answer_prediction"

@@ -1,0 +1,140 @@
+"""Reading a question's options, and which of them its answer means."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import permutations
+from string import ascii_uppercase
+from typing import Any, Literal, TypeAlias
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.data.rows import brief, cell_text, column_key
+from omni_rl.data.text_tables import parse_json
+
+AnswerFormat: TypeAlias = Literal["text", "letter", "index0", "index1"]
+
+_LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
+_ENOUGH_ROWS = 1000  # to settle the answer format, unless it is still ambiguous
+
+
+def option_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    """The longest run such as A, B, C or option_1, option_2."""
+    by_key = {column_key(column): column for column in columns}
+    runs: list[list[str]] = [[]]
+    for prefix in ("option", "choice", "opt", "answer", ""):
+        for marks in (ascii_uppercase.lower(), range(26), range(1, 27)):
+            runs.append([])
+            for mark in marks:
+                if f"{prefix}{mark}" not in by_key:
+                    break
+                runs[-1].append(by_key[f"{prefix}{mark}"])
+    longest = max(runs, key=len)
+    return tuple(longest) if len(longest) > 1 else ()
+
+
+def split_options(cell: Any, separator: str) -> list[Any]:
+    """The items of a list, of a mapping from letters, or of a list written as text."""
+    if isinstance(cell, str):
+        text = cell.strip()
+        if text[0] + text[-1] in ("[]", "{}"):
+            cell = _literal(text)
+        else:
+            return list(text.split(separator if separator in text else "\n"))
+    if isinstance(cell, dict):
+        if isinstance(cell.get("text"), list):
+            return cell["text"]
+        return [cell[key] for key in sorted(cell, key=lambda key: (len(str(key)), str(key)))]
+    return cell if isinstance(cell, list) else [cell]
+
+
+def clean_options(items: Sequence[Any]) -> tuple[str, ...]:
+    """The options as text, without blanks at the end or a letter in front of each."""
+    options = [cell_text(item, "an option") for item in items]
+    while options and not options[-1]:
+        options.pop()
+    if len(options) < 2:
+        raise BadRowError(
+            f"a question needs two options or more, not {brief(str(options))}. "
+            "If one cell holds them all, set data.option_separator."
+        )
+    if "" in options:
+        raise BadRowError(f"option {options.index('') + 1} is blank.")
+    marks = [_LETTERED.fullmatch(option) for option in options]
+    texts = [mark[2] for i, mark in enumerate(marks) if mark and mark[2] and _rank(mark[1]) == i]
+    return tuple(texts if len(texts) == len(options) else options)
+
+
+def readings(answer: str, options: Sequence[str]) -> dict[AnswerFormat, str]:
+    """The option that `answer` means, under each format that it fits."""
+    found: dict[AnswerFormat, str] = {}
+    alike = {option for option in options if _loose(option) == _loose(answer)}
+    if answer in options:
+        found["text"] = answer
+    elif len(alike) == 1:
+        found["text"] = alike.pop()
+    if (mark := _LETTERED.fullmatch(answer)) and (rank := _rank(mark[1])) < len(options):
+        if not mark[2]:
+            found["letter"] = options[rank]
+        elif _loose(mark[2]) == _loose(options[rank]):  # "B. Dog"
+            found["letter"] = found["text"] = options[rank]
+    if number := re.fullmatch(r"(\d{1,3})(?:[.,]0+)?", answer):
+        if (index := int(number[1])) < len(options):
+            found["index0"] = options[index]
+        if 1 <= index <= len(options):
+            found["index1"] = options[index - 1]
+    return found
+
+
+def detect_format(rows: Iterable[tuple[str, str, Sequence[str]]]) -> AnswerFormat:
+    """The one format that a table's (origin, answer, options) rows are in."""
+    fits: Counter[AnswerFormat] = Counter()
+    both: Counter[tuple[AnswerFormat, AnswerFormat]] = Counter()
+    disputes: dict[tuple[AnswerFormat, AnswerFormat], str] = {}
+
+    def doubt() -> str | None:
+        best = max(fits, key=fits.__getitem__)
+        for (ours, rival), dispute in disputes.items():
+            shared = both[ours, rival]
+            # A few bad rows may fit a rival by chance; more than that is evidence for it.
+            if ours == best and fits[best] - shared <= 10 * (fits[rival] - shared):
+                return dispute
+        return None
+
+    for count, (origin, answer, options) in enumerate(rows, 1):
+        found = readings(answer, options)
+        fits.update(found.keys())
+        for one, other in permutations(found, 2):
+            both[one, other] += 1
+            if found[one] != found[other] and (one, other) not in disputes:
+                disputes[one, other] = (
+                    f"{origin}: the answer {answer!r} is ambiguous, and the other rows do not "
+                    f"settle it. Set data.answer_format={one} if it means {found[one]!r}, "
+                    f"or data.answer_format={other} if it means {found[other]!r}."
+                )
+        if count % _ENOUGH_ROWS == 0 and fits and not doubt():
+            break
+    if fits and (dispute := doubt()):
+        raise UserError(dispute)
+    return max(fits, key=fits.__getitem__, default="text")
+
+
+def _literal(text: str) -> Any:
+    """A list as JSON or as Python prints it, which is how pandas writes one to a CSV."""
+    try:
+        return parse_json(text)
+    except BadRowError:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise BadRowError(f"the options {brief(text)} are not a valid list.") from None
+
+
+def _rank(letter: str) -> int:
+    return ascii_uppercase.index(letter.upper())
+
+
+def _loose(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -1,0 +1,175 @@
+"""`data=mcq`: multiple-choice questions about clips, in a table of any usual format."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from omni_rl.core.answers import tagged_span
+from omni_rl.core.errors import BadRowError
+from omni_rl.core.options import Options
+from omni_rl.core.types import Task
+from omni_rl.data import choices
+from omni_rl.data.choices import AnswerFormat
+from omni_rl.data.clips import read_clips
+from omni_rl.data.questions import QuestionOptions
+from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.table_data import RowParser, TableDataOptions
+
+# For each role, its usual column names by rank.
+USUAL_COLUMNS = {
+    "id": ["id", "question_id qid uid uuid"],
+    "audio": [
+        "audio",
+        "audio_path audio_file audio_filepath audio_filename audios wav wav_path",
+        "file_name file_path file path clip recording sound",
+        "audio_id",
+    ],
+    "question": ["question", "question_text", "prompt query instruction problem"],
+    "options": ["choices options multi_choice candidates"],
+    "answer": [
+        "answer",
+        "correct_answer answer_gt answer_key answer_index answer_idx correct_option correct gold",
+        "solution ground_truth label target",
+    ],
+    "reasoning": ["reasoning", "gemini_cot cot chain_of_thought rationale thinking explanation"],
+}
+
+
+class McqColumns(Options):
+    """Columns whose names are not the usual ones."""
+
+    id: str | None = None
+    """Unique to each row. Without one, rows are numbered."""
+    audio: str | None = None
+    """A path, bytes, or an array with its rate; or a list of those."""
+    question: str | None = None
+    """The question without its options."""
+    options: str | tuple[str, ...] | None = None
+    """One column that holds a list, or a list of columns with one option each."""
+    answer: str | None = None
+    """The right option, as `data.answer_format` says."""
+    reasoning: str | None = None
+    """The chain of thought that `data.reasoning=true` trains on."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns that one table uses."""
+
+    audio: str
+    question: str
+    options: tuple[str, ...]
+    answer: str | None
+    reasoning: str | None
+
+
+class McqOptions(TableDataOptions, QuestionOptions):
+    """Your own multiple-choice questions: CSV, TSV, JSON, JSON Lines, Parquet or a Hub set."""
+
+    columns: McqColumns = McqColumns()
+    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "auto"
+    """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
+    option_separator: Annotated[str, Field(min_length=1)] = "|"
+    """Between the options, when one cell holds them as plain text."""
+    reasoning: bool = False
+    """Put the row's chain of thought in a think block in the reply that SFT trains on."""
+
+    def expected_columns(self) -> Collection[str]:
+        usual = [name for ranks in USUAL_COLUMNS.values() for name in " ".join(ranks).split()]
+        return [*usual, *(name for _, name in self.columns if isinstance(name, str))]
+
+    def id_column(self, table: Table) -> str | None:
+        return table.find("id", self.columns.id, USUAL_COLUMNS["id"])
+
+    def row_parser(self, table: Table) -> RowParser:
+        layout = Layout(
+            audio=self._require(table, "audio"),
+            question=self._require(table, "question"),
+            options=self.option_columns(table),
+            answer=self.answer_column(table),
+            reasoning=self._require(table, "reasoning") if self.reasoning else None,
+        )
+        answer_format = self._answer_format(table, layout)
+        used = {self.id_column(table), layout.audio, layout.question, layout.answer}
+        used |= {layout.reasoning, *layout.options}
+
+        def parse(row: Row, task_id: str) -> Task:
+            question, options = self.read_question(row, layout)
+            if not question:
+                raise BadRowError(f"`{layout.question}` is blank.")
+            if not (clips := read_clips(row.get(layout.audio), row)):
+                raise BadRowError(f"`{layout.audio}` is blank.")
+            return self.question_task(
+                id=task_id,
+                clips=clips,
+                question=question,
+                options=options,
+                answer=self.read_answer(row.text(layout.answer), options, answer_format),
+                origin=row.origin,
+                reasoning=_read_reasoning(row, layout.reasoning) if layout.reasoning else "",
+                metadata=self.read_metadata(row, used),
+            )
+
+        return parse
+
+    def option_columns(self, table: Table) -> tuple[str, ...]:
+        given, usual = self.columns.options, USUAL_COLUMNS["options"]
+        if given and isinstance(given, tuple):
+            return tuple(table.require("options", name, ()) for name in given)
+        if column := table.find("options", given or None, usual):
+            return (column,)
+        if columns := choices.option_columns(table.columns):
+            return columns
+        raise table.missing("options")
+
+    def answer_column(self, table: Table) -> str | None:
+        return self._require(table, "answer")
+
+    def read_question(self, row: Row, layout: Layout) -> tuple[str, tuple[str, ...]]:
+        """The question and its options."""
+        cells = [row.get(column) for column in layout.options]
+        if len(cells) == 1:
+            cells = choices.split_options(cells[0], self.option_separator)
+        return row.text(layout.question), choices.clean_options(cells)
+
+    def read_answer(self, answer: str, options: Sequence[str], answer_format: AnswerFormat) -> str:
+        if (option := choices.readings(answer, options).get(answer_format)) is None:
+            raise BadRowError(
+                f"the answer {brief(answer)!r} is not among the options "
+                f"{brief(str(list(options)), 300)} (data.answer_format={answer_format})."
+            )
+        return option
+
+    def read_metadata(self, row: Row, used: Collection[str | None]) -> dict[str, object]:
+        return row.metadata(used)
+
+    def _require(self, table: Table, role: str) -> str:
+        return table.require(role, getattr(self.columns, role), USUAL_COLUMNS[role])
+
+    def _answer_format(self, table: Table, layout: Layout) -> AnswerFormat:
+        if self.answer_format != "auto":
+            return self.answer_format
+        if {"question_text", "multi_choice"} <= set(table.columns):
+            return "index0"  # R1-AQA's manifest
+
+        def answers() -> Iterator[tuple[str, str, Sequence[str]]]:
+            for row in table.good_rows():
+                try:
+                    yield row.origin, row.text(layout.answer), self.read_question(row, layout)[1]
+                except BadRowError:
+                    continue  # it is reported when it is used
+
+        return choices.detect_format(answers())
+
+
+def _read_reasoning(row: Row, column: str) -> str:
+    """The thought alone, if the cell already holds a whole tagged reply."""
+    text = row.text(column)
+    thought = (tagged_span(text, "think") or text).partition("<answer>")[0].strip()
+    if not thought:
+        raise BadRowError(f"`{column}` is blank, and data.reasoning=true needs it.")
+    return thought

@@ -1,0 +1,65 @@
+"""Turning a clip, a question and its options into a task."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import field_validator
+
+from omni_rl.core.answers import tagged_reply
+from omni_rl.core.options import DataOptions
+from omni_rl.core.types import Media, Message, Task
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class QuestionOptions(DataOptions):
+    """What every multiple-choice set shares."""
+
+    prompt: str = "{question} Choose from {options}. Reply in <answer> </answer>."
+    """The text after the audio. {options} is shown as a list: ['Man', 'Woman']."""
+    shuffle_options: bool = False
+    """Show each row's options in an order drawn from `data.seed`, not in the file's."""
+
+    @field_validator("prompt")
+    @classmethod
+    def _known_placeholders(cls, prompt: str) -> str:
+        names = set(_PLACEHOLDER.findall(prompt))
+        if unknown := names - {"question", "options"}:
+            raise ValueError(f"{{{min(unknown)}}} is unknown; use {{question}} and {{options}}")
+        if not names:
+            raise ValueError("it needs {question} or {options}")
+        return prompt
+
+    def question_task(
+        self,
+        *,
+        id: str,
+        clips: Sequence[Media],
+        question: str,
+        options: Sequence[str],
+        answer: str,
+        origin: str,
+        reasoning: str = "",
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Task:
+        shown = seeded_order(options, self.seed, id) if self.shuffle_options else list(options)
+        values = {"question": question, "options": str(shown)}
+        text = _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt)
+        return Task(
+            id=id,
+            messages=(Message("user", (*clips, text)),),
+            answer=answer,
+            options=tuple(shown),
+            demonstration=tagged_reply(answer, reasoning) if answer else None,
+            metadata={**(metadata or {}), "question": question},
+            origin=origin,
+        )
+
+
+def seeded_order(items: Iterable[str], *seed: object) -> list[str]:
+    """A shuffle that is the same in every process and library version."""
+    return sorted(items, key=lambda item: hashlib.blake2b(repr((seed, item)).encode()).digest())

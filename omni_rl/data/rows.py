@@ -1,0 +1,143 @@
+"""A row of any table, and finding columns however their names are spelt."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from omni_rl.core.errors import BadRowError, UserError, did_you_mean
+
+MAX_TEXT_CHARS = 1_000_000
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """Equal for `Audio Path`, `audio-path` and `audioPath`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+@dataclass(frozen=True)
+class Row:
+    values: Mapping[str, Any]
+    origin: str  # "train.csv, row 7"
+    folders: tuple[Path, ...]  # where its relative paths may start, the likeliest first
+
+    @cached_property
+    def _by_key(self) -> dict[str, Any]:
+        return {column_key(name): value for name, value in self.values.items()}
+
+    def get(self, column: str | None) -> Any:
+        """The cell, or None if it is absent or blank."""
+        if column is None:
+            return None
+        exact = column in self.values
+        value = self.values[column] if exact else self._by_key.get(column_key(column))
+        return None if is_blank(value) else value
+
+    def text(self, column: str | None) -> str:
+        return cell_text(self.get(column), f"`{column}`")
+
+    def metadata(self, used: Collection[str | None]) -> dict[str, Any]:
+        """The JSON values of the columns that are not in `used`."""
+        skipped = {column_key(name) for name in used if name}
+        return {
+            name: value
+            for name, value in self.values.items()
+            if column_key(name) not in skipped and _is_json(value)
+        }
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # for messages
+    columns: tuple[str, ...]
+    length: int
+    read: Callable[[int], Row]  # raises `BadRowError`; safe to call from any thread
+
+    def good_rows(self) -> Iterable[Row]:
+        """For a look at the table as a whole. A bad row is reported when it is used."""
+        for index in range(self.length):
+            try:
+                yield self.read(index)
+            except BadRowError:
+                continue
+
+    def find(self, role: str, given: str | None, usual: Sequence[str]) -> str | None:
+        """The column that `data.columns.<role>` names, or else the one with a usual name.
+
+        Each item of `usual` lists names of equal rank, apart by spaces. The first rank wins.
+        """
+        for names in [[given]] if given else [rank.split() for rank in usual]:
+            if given in self.columns:
+                return given
+            keys = {column_key(name) for name in names}
+            found = {column_key(c): c for c in self.columns if column_key(c) in keys}
+            if len(found) > 1:
+                raise UserError(
+                    f"{self.name}: the {role} could be in {' or '.join(found.values())}. "
+                    f"Say which with data.columns.{role}=NAME."
+                )
+            if found:
+                return next(iter(found.values()))
+        if given:
+            raise UserError(
+                f"data.columns.{role}={given}, but {self.name} has no such column. "
+                + did_you_mean(given, self.columns)
+            )
+        return None
+
+    def require(self, role: str, given: str | None, usual: Sequence[str]) -> str:
+        if found := self.find(role, given, usual):
+            return found
+        raise self.missing(role)
+
+    def missing(self, role: str) -> UserError:
+        return UserError(
+            f"{self.name}: found no {role} column among {brief(', '.join(self.columns), 300)}. "
+            f"Name it with data.columns.{role}=NAME."
+        )
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def cell_text(value: Any, what: str, strip: bool = True) -> str:
+    """A text or number as text, the same whichever file format held it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict | bytes):
+        raise BadRowError(f"{what} must be text, not {brief(repr(value))}.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value)
+    if len(text) > MAX_TEXT_CHARS:
+        raise BadRowError(f"{what} is longer than the limit of {MAX_TEXT_CHARS:,} characters.")
+    if not text.isascii():
+        if re.search("[\ud800-\udfff]", text):
+            raise BadRowError(f"{what} holds half of a Unicode surrogate pair.")
+        text = unicodedata.normalize("NFC", text)
+    text = text.replace("\r\n", "\n")
+    return text.strip() if strip else text
+
+
+def brief(text: str, limit: int = 120) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_json, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_json, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, str | int)

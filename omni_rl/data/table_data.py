@@ -1,0 +1,137 @@
+"""The base of every data set that is kept in tables."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from pydantic import field_validator
+
+from omni_rl.core.errors import BadRowError, UserError, did_you_mean
+from omni_rl.core.hub import locate
+from omni_rl.core.options import DataOptions
+from omni_rl.core.sequences import LazySequence
+from omni_rl.core.types import Splits, Task
+from omni_rl.data.rows import Row, Table
+from omni_rl.data.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
+
+# Takes a row and the id to give it. A `BadRowError` that it raises gets the row's place in front.
+RowParser: TypeAlias = Callable[[Row, str], Task]
+
+
+class TableDataOptions(DataOptions):
+    """Finds the files and splits. A subclass says how a row becomes a task."""
+
+    subset: str | None = None
+    """The folder inside `data.path` to read, for a set with several configurations."""
+    train_split: str = "train"
+    """The split to train on."""
+    validation_split: str | None = None
+    """The split to validate and evaluate on. By default `validation`, `dev` or `test`."""
+    validation_path: str | None = None
+    """A second Hub id, folder or file, to validate on."""
+    media_root: Path | None = None
+    """Where relative paths start. By default the table's folder, then `data.path`, then `.`."""
+    encoding: str = "utf-8"
+    """Of CSV and JSON files."""
+    ids: Literal["column", "position"] = "column"
+    """`position` numbers the rows even if they have an id column."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError("it is not an encoding; try utf-8, utf-16 or cp1252") from None
+        return encoding
+
+    @abstractmethod
+    def row_parser(self, table: Table) -> RowParser:
+        """Look at the table as a whole, and return what makes a task of each row."""
+
+    def expected_columns(self) -> Collection[str]:
+        """Names that tell a CSV's header from a title above it."""
+        return ()
+
+    def id_column(self, table: Table) -> str | None:
+        return table.find("id", None, ["id"])
+
+    def build(self) -> Splits:
+        root, files = self.find_splits(self.path)
+        train: Sequence[Task] = ()
+        if self.train_split in files:
+            train = self.tasks(self.open(files.pop(self.train_split), root))
+        elif self.train_split != "train":
+            raise self._no_split("train_split", self.train_split, files)
+        if self.validation_path:
+            root, files = self.find_splits(self.validation_path)
+        name = self.pick_validation(files, required=not train or bool(self.validation_path))
+        if name is None:
+            return Splits(train)
+        label = "validation" if name == "train" else name
+        return Splits(train, {label: self.tasks(self.open(files[name], root), f"{label}-")})
+
+    def locate(self, path: str | None) -> Path:
+        if not path:
+            raise UserError(f"data={self.plugin} needs data.path: a file, a folder or a Hub id.")
+        # Not resolved: a file in the Hub's cache is a link to a blob with no suffix or neighbours.
+        if (local := Path(path).expanduser()).is_file():
+            return local.parent.resolve() / local.name
+        folder = locate(path, "dataset", [f"{self.subset}/*"] if self.subset else None)
+        if self.subset and not (folder := folder / self.subset).exists():
+            raise UserError(f"data.subset={self.subset}, but {path} has no such folder.")
+        return folder
+
+    def find_splits(self, path: str | None) -> tuple[Path, dict[str, list[Path]]]:
+        """The set's folder, and the files of each split."""
+        found = self.locate(path)
+        return found if found.is_dir() else found.parent, find_tables(found)
+
+    def pick_validation(self, names: Collection[str], required: bool) -> str | None:
+        if self.validation_split:
+            if self.validation_split not in names:
+                raise self._no_split("validation_split", self.validation_split, names)
+            return self.validation_split
+        if usual := [name for name in VALIDATION_NAMES if name in names]:
+            return usual[0]
+        if required and len(names) > 1:
+            raise UserError(
+                f"The data has the splits {', '.join(names)}. "
+                "Choose with data.train_split or data.validation_split."
+            )
+        return next(iter(names)) if required else None
+
+    def open(self, files: list[Path], root: Path) -> Table:
+        # A shard that the user named is wanted alone.
+        if files[0].name not in {Path(p).name for p in (self.path, self.validation_path) if p}:
+            check_shards(files)
+        return read_table(
+            files,
+            root,
+            encoding=self.encoding,
+            expected=self.expected_columns(),
+            media_root=self.media_root.expanduser().resolve() if self.media_root else None,
+        )
+
+    def tasks(self, table: Table, id_prefix: str = "") -> Sequence[Task]:
+        parse = self.row_parser(table)
+        id_column = self.id_column(table) if self.ids == "column" else None
+
+        def read(index: int) -> Task:
+            row = table.read(index)
+            try:
+                task_id = row.text(id_column) if id_column else f"{id_prefix}{index}"
+                if not task_id:
+                    raise BadRowError(f"`{id_column}` is blank. Fill it, or set data.ids=position.")
+                return parse(row, task_id)
+            except BadRowError as error:
+                raise BadRowError(f"{row.origin}: {error}") from None
+
+        return LazySequence(table.length, read)
+
+    def _no_split(self, option: str, name: str, known: Collection[str]) -> UserError:
+        hint = did_you_mean(name, known) if known else "It has only the one to train on."
+        return UserError(f"data.{option}={name}, but the data has no such split. {hint}")

@@ -1,0 +1,134 @@
+"""From a file or folder to the tables of each split."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from omni_rl.core.errors import UserError
+from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.text_tables import CSV_SUFFIXES, JSON_SUFFIXES, read_text_table
+
+VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")  # the best first
+SPLIT_NAMES = ("train", *VALIDATION_NAMES)
+_ARROW_SUFFIXES = (".arrow", ".parquet")
+_TABLE_SUFFIXES = {*_ARROW_SUFFIXES, *JSON_SUFFIXES, ".csv", ".tsv"}
+_NOT_TABLES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<total>\d{5})(-\w+)?")
+
+
+def read_table(
+    files: Sequence[Path],
+    root: Path,
+    *,
+    encoding: str = "utf-8",
+    expected: Collection[str] = (),
+    media_root: Path | None = None,
+) -> Table:
+    """The rows of `files`, end to end. Messages name each file from `root`."""
+    tables = []
+    for file in files:
+        name, suffix = os.path.relpath(file, root), file.suffix.lower()
+        folders = (media_root,) if media_root else (file.parent, root, Path.cwd())
+        if suffix in _ARROW_SUFFIXES:
+            from omni_rl.data.arrow_tables import read_arrow_table
+
+            tables.append(read_arrow_table(file, name, folders))
+        elif suffix in JSON_SUFFIXES + CSV_SUFFIXES:
+            tables.append(read_text_table(file, name, folders, encoding, expected))
+        else:
+            raise UserError(f"{file} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file.")
+    starts = list(accumulate((table.length for table in tables), initial=0))
+    if not starts[-1]:
+        raise UserError(f"{files[0]} has no rows.")
+
+    def read(index: int) -> Row:
+        which = bisect_right(starts, index) - 1
+        return tables[which].read(index - starts[which])
+
+    columns = tuple(dict.fromkeys(column for table in tables for column in table.columns))
+    return Table(tables[0].name, columns, starts[-1], read)
+
+
+def find_tables(path: Path) -> dict[str, list[Path]]:
+    """The files of each split. Files whose names say no split are `train`."""
+    if not path.is_dir():
+        return {"train": [path]}
+    if (path / "dataset_dict.json").is_file():
+        return {name: _saved_files(path / name) for name in _listed(path / "dataset_dict.json")}
+    if (path / "state.json").is_file():
+        return {"train": _saved_files(path)}
+    files = [
+        file
+        for file in walk(path)
+        if file.suffix.lower() in _TABLE_SUFFIXES and file.name not in _NOT_TABLES
+    ]
+    # Next to Parquet or Arrow, a text file is a note or a second copy.
+    files = [file for file in files if file.suffix.lower() in _ARROW_SUFFIXES] or files
+    if not files:
+        raise UserError(
+            f"{path} holds no CSV, TSV, JSON, JSON Lines, Parquet or Arrow file. Check data.path; "
+            "for a folder of clips, use data=audio_folder."
+        )
+    splits = defaultdict(list)
+    for file in files:
+        splits[_split_of(file.relative_to(path))].append(file)
+    return dict(splits)
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files under `folder`, in a fixed order, without hidden ones."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a loop of links
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _split_of(file: Path) -> str:
+    if (shard := _SHARD.fullmatch(file.stem)) and shard["split"] != "data":
+        return shard["split"]
+    words = re.split(r"[^a-z]+", str(file).lower())
+    return next((word for word in reversed(words) if word in SPLIT_NAMES), "train")
+
+
+def check_shards(files: Sequence[Path]) -> None:
+    """Several files are one table only if numbers alone tell their names apart."""
+    shards = [_SHARD.fullmatch(file.stem) for file in files]
+    series = {
+        (file.parent, shard["split"] if shard else re.sub(r"\d+", "0", file.name))
+        for file, shard in zip(files, shards, strict=True)
+    }
+    if len(series) > 1:
+        raise UserError(
+            f"Several files could be the table: {brief(', '.join(map(str, files)), 400)}. "
+            "Point data.path at one, or name their folder with data.subset."
+        )
+    if shards[0] and len(files) < (total := int(shards[0]["total"])):
+        raise UserError(
+            f"{files[0].parent} has {len(files)} of {total} shards. Finish the download."
+        )
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """The Arrow files of a `save_to_disk` folder; others in it are `datasets`' cache."""
+    if not (files := [folder / name for name in _listed(folder / "state.json")]):
+        raise UserError(f"{folder} has no rows.")
+    return files
+
+
+def _listed(index: Path) -> list[str]:
+    try:
+        content = json.loads(index.read_bytes())
+        return content.get("splits") or [item["filename"] for item in content["_data_files"]]
+    except (OSError, ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"{index} is missing or damaged; fetch it again: {error}") from None

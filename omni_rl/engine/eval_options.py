@@ -1,0 +1,79 @@
+"""The whole set of options of `eval` and `score`. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny
+
+from omni_rl.core.options import (
+    ClusterOptions,
+    DataOptions,
+    EnvOptions,
+    ModelOptions,
+    Options,
+    SamplerOptions,
+)
+
+
+class ScoreSettings(Options):
+    split: str = "auto"
+    """The rows: `validation`, `train`, `all`, or a named set. `auto` takes the data's own test or
+    validation set; failing that, the held-out rows if `data.validation_size` is given, or all."""
+    by: tuple[str, ...] | None = None
+    """Columns to break the accuracy down by. By default task, difficulty, sub-category and such."""
+
+    free_on_resume = frozenset({"by"})
+
+
+class EvalSettings(ScoreSettings):
+    samples: PositiveInt = 1
+    """Replies per question. With more than one they are sampled, and pass@k is reported."""
+    silent: bool = True
+    """Ask each question again with its audio silenced."""
+    limit: PositiveInt | None = None
+    """Evaluate only this many rows, drawn by `data.seed`."""
+    concurrency: PositiveInt = 64
+    """Episodes under way at once."""
+
+    free_on_resume = frozenset({"by", "concurrency"})
+
+
+class ScoreRunOptions(Options):
+    dir: Path | None = None
+    """The folder for the results. By default one under runs/."""
+
+    free_on_resume = frozenset({"dir"})
+
+
+class EvalRunOptions(ScoreRunOptions):
+    seed: NonNegativeInt = 0
+    """Seeds sampling."""
+
+
+class EvalOptions(Options):
+    """For `eval`."""
+
+    model: SerializeAsAny[ModelOptions]
+    data: SerializeAsAny[DataOptions]
+    env: SerializeAsAny[EnvOptions]
+    sampler: SerializeAsAny[SamplerOptions]
+    cluster: SerializeAsAny[ClusterOptions]
+    eval: EvalSettings = EvalSettings()
+    run: EvalRunOptions = EvalRunOptions()
+
+    @property
+    def temperature(self) -> float:
+        """Greedy, unless a temperature or several samples are asked for."""
+        asked = "temperature" in self.sampler.model_fields_set or self.eval.samples > 1
+        return self.sampler.temperature if asked else 0.0
+
+
+class ScoreOptions(Options):
+    """For `score`."""
+
+    data: SerializeAsAny[DataOptions]
+    predictions: Path
+    """A JSON, JSON Lines or CSV file whose rows have `id` and `model_output`."""
+    eval: ScoreSettings = ScoreSettings()
+    run: ScoreRunOptions = ScoreRunOptions()

@@ -1,0 +1,209 @@
+"""Opening a data set: one early look at every row, then the split into training and validation."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.options import DataOptions
+from omni_rl.core.sequences import LazySequence
+from omni_rl.core.types import Media, Splits, Task
+
+log = logging.getLogger(__name__)
+
+Indices = NDArray[np.int64]
+_EXACT_FILL = 2048  # the last rows of a hold-out are fitted exactly; earlier ones are just taken
+
+
+@dataclass(frozen=True)
+class _Scan:
+    tasks: Sequence[Task]  # in which a repeated id is a bad row
+    good: Indices  # the rows that can be read
+    lots: NDArray[np.uint64]  # for each good row, its draw from the seed and its id
+    families: Indices  # for each good row, the first good row that it is tied to by clips
+
+
+def open_splits(data: DataOptions) -> Splits:
+    """The rows to train and validate on. A bad row stops it here, unless they are skipped."""
+    splits = divide(data, data.build(), strict=data.on_bad_row == "error")
+    require_training_rows(data, splits)
+    return splits
+
+
+def require_training_rows(data: DataOptions, splits: Splits) -> None:
+    if len(splits.train):
+        return
+    if data.headline_rule == "official":
+        raise UserError(f"data={data.plugin} is a benchmark with no rows to train on. Use `eval`.")
+    raise UserError(
+        f"data={data.plugin} has no rows to train on. If its split is not named `train`, set "
+        "data.train_split."
+    )
+
+
+def divide(data: DataOptions, built: Splits, strict: bool) -> Splits:
+    """Apply `data.validation_size`. With `strict`, a bad row or a missing file raises at once."""
+    if built.validation or not data.validation_size or not len(built.train):
+        sets = built.validation.items() if data.validation_size else ()
+        return Splits(
+            screen(data, built.train, strict),
+            {name: _cap(data, screen(data, tasks, strict)) for name, tasks in sets},
+        )
+    scan = _scan(data, built.train, strict)
+    if not len(scan.good):
+        scan.tasks[0]  # no row is good, and the first says why
+    size = data.validation_size
+    wanted = size if isinstance(size, int) else max(1, round(size * len(scan.good)))
+    held = _hold_out(scan, wanted) if wanted < len(scan.good) else scan.good
+    if len(held) == len(scan.good):
+        cause = "" if wanted >= len(held) else " (rows that share a clip stay together)"
+        raise UserError(
+            f"data.validation_size={size} leaves none of the {len(held)} rows to train on{cause}. "
+            "Lower it, or set it to 0."
+        )
+    if len(held) != wanted:
+        log.warning("%d rows are held out, not %d: rows share clips.", len(held), wanted)
+    rest = np.setdiff1d(np.arange(len(scan.tasks)), held)
+    return Splits(_subset(scan.tasks, rest), {"validation": _subset(scan.tasks, held)})
+
+
+def screen(data: DataOptions, tasks: Sequence[Task], strict: bool) -> Sequence[Task]:
+    """The same rows, in which one that repeats an id is bad."""
+    return _scan(data, tasks, strict).tasks if data.scan_rows else tasks
+
+
+def _cap(data: DataOptions, tasks: Sequence[Task]) -> Sequence[Task]:
+    """A seeded sample, since a file is often sorted by label."""
+    size = data.validation_size
+    if not isinstance(size, int) or size >= len(tasks):
+        return tasks
+    lots = np.fromiter((_hash(f"{data.seed}/{i}") for i in range(len(tasks))), np.uint64)
+    return _subset(tasks, np.sort(np.argsort(lots)[:size]))
+
+
+def _subset(tasks: Sequence[Task], rows: Indices) -> Sequence[Task]:
+    return LazySequence(len(rows), lambda index: tasks[int(rows[index])])
+
+
+def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool) -> _Scan:
+    good, lots, clips, owners = array("q"), array("Q"), array("Q"), array("q")
+    faults, first_fault = 0, ""
+    for index in range(len(tasks)):
+        try:
+            task = tasks[index]
+            if strict:
+                _require_files(task)
+        except BadRowError as error:
+            faults, first_fault = faults + 1, first_fault or str(error)
+            continue
+        for media in task.media:
+            clips.append(_clip_key(media))
+            owners.append(len(good))
+        good.append(index)
+        lots.append(_hash(f"{data.seed}/{task.id}"))
+    if strict and faults:
+        raise BadRowError(
+            f"{first_fault}\n{faults} of {len(tasks)} rows are bad. If a download stopped, finish "
+            "it. `check` lists them, and data.on_bad_row=skip leaves them out."
+        )
+    rows, draws = np.asarray(good), np.asarray(lots)
+    earlier = _first_equal(draws)
+    repeats = np.flatnonzero(earlier != np.arange(len(rows)))
+    unique = _refuse_repeats(tasks, rows[repeats], rows[earlier[repeats]])
+    if strict and len(repeats):
+        unique[int(rows[repeats[0]])]  # raises
+    families = _families(len(rows), np.asarray(owners), np.asarray(clips))
+    return _Scan(unique, *(np.delete(column, repeats) for column in (rows, draws, families)))
+
+
+def _require_files(task: Task) -> None:
+    for media in task.media:
+        if isinstance(media.source, Path) and not os.path.exists(media.source):  # noqa: PTH110
+            raise BadRowError(f"{task.label}: there is no {media.kind} file at {media.source}.")
+
+
+def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) -> Sequence[Task]:
+    def read(index: int) -> Task:
+        at = int(np.searchsorted(repeats, index))
+        if at < len(repeats) and repeats[at] == index:
+            first = tasks[int(firsts[at])]
+            raise BadRowError(
+                f"{tasks[index].label}: a duplicate id; {first.origin or 'an earlier row'} has it "
+                "too. Make the ids unique, or set data.ids=position."
+            )
+        return tasks[index]
+
+    return LazySequence(len(tasks), read) if len(repeats) else tasks
+
+
+def _clip_key(media: Media) -> int:
+    """Equal for any two stretches of one recording."""
+    return int(replace(media, start=0.0, end=None).digest[:16], 16)
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _first_equal(values: NDArray[np.uint64]) -> Indices:
+    """For each value, where it first occurs."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def _families(count: int, owners: Indices, clips: NDArray[np.uint64]) -> Indices:
+    """Union-find over rows: a row with two clips ties the rows of both together."""
+    parent = array("q", range(count))
+
+    def root(row: int) -> int:
+        while parent[row] != row:
+            parent[row] = parent[parent[row]]
+            row = parent[row]
+        return row
+
+    for one, other in zip(owners, owners[_first_equal(clips)], strict=True):
+        if one != other:
+            low, high = sorted((root(one), root(other)))
+            parent[high] = low
+    return np.fromiter(map(root, range(count)), np.int64, count)
+
+
+def _hold_out(scan: _Scan, wanted: int) -> Indices:
+    """Whole families, in the order of their lots, that come as close to `wanted` rows as can be."""
+    _, family, sizes = np.unique(scan.families, return_inverse=True, return_counts=True)
+    lots = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(lots, family, scan.lots)
+    order = np.argsort(lots)
+    bulk = int(np.searchsorted(np.cumsum(sizes[order]), wanted - _EXACT_FILL, side="right"))
+    taken, rest = order[:bulk], order[bulk:]
+    fill = _subset_sum(sizes[rest], wanted - int(sizes[taken].sum()))
+    chosen = np.concatenate([taken, rest[fill]]) if bulk or fill else [np.argmin(sizes)]
+    return scan.good[np.isin(family, chosen)]
+
+
+def _subset_sum(sizes: Indices, target: int) -> list[int]:
+    """Positions, as early as can be, whose sizes add up to `target` or as near below as can be."""
+    reachable = 1  # bit s is set once some of the sizes add up to s
+    last_added: dict[int, int] = {}
+    for position, size in enumerate(map(int, sizes)):
+        new = (reachable << size) & ~reachable & ((2 << target) - 1)
+        reachable |= new
+        while new:
+            last_added[total := new.bit_length() - 1] = position
+            new ^= 1 << total
+        if reachable >> target:
+            break
+    picked, total = [], reachable.bit_length() - 1
+    while total:
+        picked.append(last_added[total])
+        total -= int(sizes[picked[-1]])
+    return picked
