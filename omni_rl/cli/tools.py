@@ -38,7 +38,18 @@ def _describe(choice: Choice) -> str:
     return f"{choice.summary} (from {choice.package})" if is_third_party else choice.summary
 
 
+def _report(words: Sequence[str]) -> None:
+    from omni_rl.cli.report import report  # other commands need not wait for jinja2
+
+    report(words)
+
+
 TOOLS = {
+    "report": Tool(
+        "Compare training or evaluation folders in one offline HTML page.",
+        "RUN [RUN ...] [to=FILE]",
+        _report,
+    ),
     "list": Tool(
         "Show the choices of each group, installed plugins included.",
         "[GROUP ...] [--config-dir DIR]",

@@ -1,0 +1,110 @@
+"""Lays curves out on an SVG canvas. The template draws them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import ClassVar
+
+from omni_rl.engine.report.folders import Curve, Training
+
+MAX_POINTS = 300  # per line; a longer curve is averaged over runs of steps
+MAX_CHARTS = 60
+_MAIN_METRICS = ("reward/mean", "loss", "grad_norm", "kl", "logprob_gap", "time/step")
+
+
+@dataclass(frozen=True)
+class Line:
+    run: int  # picks the colour
+    points: Sequence[tuple[float, float, str]]  # x, y and a tooltip
+    dashed: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: Sequence[Line]
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+
+    width: ClassVar[int] = 360
+    height: ClassVar[int] = 200
+    left: ClassVar[int] = 52  # the edges of the plot inside the canvas
+    right: ClassVar[int] = 344
+    top: ClassVar[int] = 10
+    bottom: ClassVar[int] = 176
+
+
+def hearing_charts(runs: Sequence[Training]) -> list[Chart]:
+    """For each validation set, accuracy against accuracy with the audio silenced."""
+    sets = dict.fromkeys(prefix for run in runs for prefix in run.validation_sets)
+    return [
+        _chart(f"{prefix}/accuracy", runs, dashed=f"{prefix}/silent_accuracy", as_percent=True)
+        for prefix in list(sets)[:MAX_CHARTS]
+    ]
+
+
+def metric_charts(runs: Sequence[Training]) -> tuple[list[Chart], list[Chart]]:
+    """The few curves to look at first, and the rest."""
+    names = {name for run in runs for name in run.curves}
+    for prefix in (prefix for run in runs for prefix in run.validation_sets):
+        names -= {f"{prefix}/accuracy", f"{prefix}/silent_accuracy"}
+    rest = sorted(names.difference(_MAIN_METRICS))[:MAX_CHARTS]
+    main = [name for name in _MAIN_METRICS if name in names]
+    return [_chart(name, runs) for name in main], [_chart(name, runs) for name in rest]
+
+
+def _chart(
+    metric: str, runs: Sequence[Training], dashed: str = "", as_percent: bool = False
+) -> Chart:
+    curves = [
+        (index, name == dashed, list(_thinned(run.curves[name])))
+        for index, run in enumerate(runs)
+        for name in (metric, dashed)
+        if name in run.curves
+    ]
+    values = [value for _, _, points in curves for _, value in points]
+    last_step = max(1, *(run.steps for run in runs))
+    y_ticks = [0, 0.25, 0.5, 0.75, 1] if as_percent else _ticks(min(values), max(values))
+    x_ticks = [tick for tick in _ticks(0, last_step) if tick <= last_step and tick == int(tick)]
+
+    def x(step: float) -> float:
+        return round(Chart.left + (Chart.right - Chart.left) * step / last_step, 1)
+
+    def y(value: float) -> float:
+        share = (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
+        return round(Chart.bottom + (Chart.top - Chart.bottom) * share, 1)
+
+    def label(value: float) -> str:
+        return f"{100 * value:.3g}%" if as_percent else f"{value:.4g}"
+
+    lines = [
+        Line(run, [(x(s), y(v), f"step {s}: {label(v)}") for s, v in points], is_dashed)
+        for run, is_dashed, points in curves
+    ]
+    return Chart(
+        metric,
+        lines,
+        [(x(tick), f"{tick:,.0f}") for tick in x_ticks],
+        [(y(tick), label(tick)) for tick in y_ticks],
+    )
+
+
+def _thinned(curve: Curve) -> Iterator[tuple[int, float]]:
+    steps = list(curve)
+    size = math.ceil(len(steps) / MAX_POINTS)
+    for start in range(0, len(steps), size):
+        bucket = steps[start : start + size]
+        yield bucket[len(bucket) // 2], fmean(curve[step] for step in bucket)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that span `low` to `high`."""
+    if high - low <= max(1e-3 * abs(high), 1e-30):  # flat, as far as the labels could show
+        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    rough = (high - low) / 5
+    power = 10.0 ** math.floor(math.log10(rough))
+    gap = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
+    return [gap * n for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

@@ -1,0 +1,128 @@
+"""Reads the folders that training and evaluation write."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.files import read_json
+
+Curve: TypeAlias = Mapping[int, float]  # by step, in order
+
+
+@dataclass(frozen=True)
+class Training:
+    name: str
+    folder: Path
+    config: Mapping[str, Any]
+    curves: Mapping[str, Curve]  # by metric; step 0 is before training
+
+    @property
+    def steps(self) -> int:
+        return max((max(curve) for curve in self.curves.values()), default=0)
+
+    @property
+    def validation_sets(self) -> list[str]:
+        """The metrics' prefixes: `val`, or `val/<set>` for each of several."""
+        names = (name for name in self.curves if name.startswith("val/"))
+        return [name.removesuffix("/accuracy") for name in names if name.endswith("/accuracy")]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    folder: Path
+    config: Mapping[str, Any]
+    scores: Mapping[str, Any]  # eval.json
+    predictions: Mapping[str, Mapping[str, Any]]  # by id
+
+
+def read_folders(given: Sequence[Path]) -> list[Training | Evaluation]:
+    """A folder of runs, such as the demo's or a sweep's, stands for all of them."""
+    if not given:
+        raise UserError("Name the runs to report on: omni-rl report RUN [RUN ...] [to=FILE]")
+    folders = list(dict.fromkeys(run.resolve() for folder in given for run in _runs_in(folder)))
+    # The shortest names that tell them apart.
+    shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+    return [_read(str(folder.relative_to(shared)), folder) for folder in folders]
+
+
+def read_lines(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON Lines file, if it exists. A live or killed run's torn line is skipped."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        if last_bytes is not None and path.stat().st_size > last_bytes:
+            file.seek(-last_bytes, os.SEEK_END)
+            file.readline()
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                if line.isspace() or not line.endswith(b"\n"):
+                    continue
+                row = None
+            if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+                shown = line[:60].decode(errors="replace").strip()
+                raise UserError(f"{path} is damaged. Remove the line that starts: {shown}")
+            yield row
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Name a run's folder, as in its run.dir.")
+    if _is_run(folder):
+        return [folder]
+    inside = sorted(filter(_is_run, folder.iterdir()), key=lambda p: (p.name.zfill(8), p.name))
+    if not inside:
+        raise UserError(f"{folder} holds no run: it has no metrics.jsonl and no eval.json.")
+    return inside
+
+
+def _is_run(folder: Path) -> bool:
+    if any((folder / name).is_file() for name in ("metrics.jsonl", "start.json", "eval.json")):
+        return True
+    return "algo" in _config(folder)  # training that is yet to finish a step
+
+
+def _read(name: str, folder: Path) -> Training | Evaluation:
+    if not (folder / "eval.json").is_file() or (folder / "metrics.jsonl").is_file():
+        return Training(name, folder, _config(folder), _curves(folder))
+    scores = read_json(folder / "eval.json")
+    if not (isinstance(scores, dict) and "accuracy" in scores):
+        raise UserError(f"{folder / 'eval.json'} has no accuracy. Run the evaluation again.")
+    predictions = folder / "predictions.json"
+    rows = read_json(predictions) if predictions.is_file() else []
+    return Evaluation(name, folder, _config(folder), scores, {str(row["id"]): row for row in rows})
+
+
+def _config(folder: Path) -> Mapping[str, Any]:
+    path = folder / "config.yaml"
+    try:
+        config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} cannot be read as YAML: {error}") from None
+    return config if isinstance(config, dict) else {}
+
+
+def _curves(folder: Path) -> dict[str, Curve]:
+    curves: dict[str, dict[int, float]] = {}
+
+    def add(step: int, row: Mapping[str, Any]) -> None:
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                curves.setdefault(name, {})[step] = value
+
+    if (folder / "start.json").is_file():
+        add(0, read_json(folder / "start.json"))
+    for row in read_lines(folder / "metrics.jsonl"):
+        add(row["step"], row)
+    return {name: dict(sorted(curve.items())) for name, curve in curves.items()}

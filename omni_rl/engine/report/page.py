@@ -1,0 +1,68 @@
+"""Puts the page together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.files import write_atomically
+from omni_rl.engine.report.charts import hearing_charts, metric_charts
+from omni_rl.engine.report.folders import Evaluation, Training, read_folders
+from omni_rl.engine.report.samples import SampleReader
+from omni_rl.engine.report.tables import breakdown_tables, options_table, summary_tables
+
+MAX_TEXT = 2000  # characters of a prompt, reply or option
+
+
+def write_report(folders: Sequence[Path], to: Path | None = None) -> Path:
+    """Write a page about training or evaluation folders, and return its path.
+
+    By default that is FOLDER/report.html for one folder, and ./report.html for several.
+    """
+    runs = read_folders(folders)
+    path = to or (folders[0] if len(folders) == 1 else Path())
+    if path.is_dir():
+        path /= "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"to={path} must be a folder that exists, or end in .html.")
+    # A reply can hold half a surrogate pair, which UTF-8 cannot.
+    page = _render(runs).encode(errors="replace").decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, page)
+    return path
+
+
+def _render(runs: Sequence[Training | Evaluation]) -> str:
+    trainings = [run for run in runs if isinstance(run, Training)]
+    main_charts, other_charts = metric_charts(trainings)
+    reader = SampleReader()
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["shorten"] = _shorten
+    return environment.get_template("report.html").render(
+        runs=runs,
+        trainings=trainings,
+        summaries=summary_tables(runs),
+        breakdowns=list(breakdown_tables([run for run in runs if isinstance(run, Evaluation)])),
+        hearing=hearing_charts(trainings),
+        main_charts=main_charts,
+        other_charts=other_charts,
+        samples=[(run.name, found) for run in runs if (found := reader.questions(run))],
+        options=options_table(runs),
+    )
+
+
+def _shorten(value: object) -> str:
+    """Cuts the middle, because a reply's answer is at its end."""
+    text, half = str(value), MAX_TEXT // 2
+    if len(text) <= MAX_TEXT:
+        return text
+    return f"{text[:half]} [{len(text) - MAX_TEXT:,} characters left out] {text[-half:]}"

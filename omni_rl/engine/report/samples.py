@@ -1,0 +1,112 @@
+"""Picks the answers that the page shows, and embeds their clips."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_rl.engine.report.folders import Evaluation, Training, read_lines
+
+MAX_QUESTIONS = 8  # per run
+MAX_REPLIES = 4  # per question
+MAX_CLIPS = 4  # per question
+MAX_CLIP_SECONDS = 30
+AUDIO_BUDGET = 6_000_000  # characters of the page
+_ROLLOUT_TAIL = 2**20  # bytes
+
+
+@dataclass(frozen=True)
+class Reply:
+    label: str
+    text: str
+    correct: bool | None = None
+    silent_text: str | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    prompt: str
+    answer: str
+    replies: Sequence[Reply]
+    clips: Sequence[str | None] = ()  # data URIs; None for one that is not included
+
+
+class SampleReader:
+    """One per page, because its runs share the budget for audio."""
+
+    def __init__(self) -> None:
+        self._budget = AUDIO_BUDGET
+
+    def questions(self, run: Training | Evaluation) -> list[Question]:
+        if isinstance(run, Evaluation):
+            return _predictions(run)
+        return self._validation_answers(run.folder / "samples") or _last_rollouts(run.folder)
+
+    def _validation_answers(self, folder: Path) -> list[Question]:
+        tasks: dict[tuple[str, str], dict[int, Mapping[str, Any]]] = {}
+        for row in read_lines(folder / "answers.jsonl"):
+            # Two validation sets may use one id.
+            if (key := (row["task_id"], row["prompt"])) in tasks or len(tasks) < MAX_QUESTIONS:
+                tasks.setdefault(key, {})[row["step"]] = row
+        questions = []
+        for (task_id, prompt), by_step in tasks.items():
+            rows = [by_step[step] for step in _spread(sorted(by_step), MAX_REPLIES)]
+            replies = [
+                Reply(f"step {r['step']}", r["response"], r["correct"], r.get("silent_response"))
+                for r in rows
+            ]
+            clips = [
+                self._embed(folder / Path(name).name) for name in rows[-1]["clips"][:MAX_CLIPS]
+            ]
+            questions.append(Question(task_id, prompt, rows[-1]["answer"], replies, clips))
+        return questions
+
+    def _embed(self, path: Path) -> str | None:
+        import soundfile
+
+        # MP3 is about a sixth of the size, but a system's libsndfile may lack it.
+        kind, mime = ("MP3", "mpeg") if "MP3" in soundfile.available_formats() else ("WAV", "wav")
+        encoded = io.BytesIO()
+        try:
+            with soundfile.SoundFile(path) as file:
+                samples = file.read(MAX_CLIP_SECONDS * file.samplerate, dtype="float32")
+                soundfile.write(encoded, samples, file.samplerate, format=kind)
+        except soundfile.LibsndfileError:
+            return None
+        uri = f"data:audio/{mime};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+        self._budget -= len(uri)
+        return uri if self._budget >= 0 else None
+
+
+def _last_rollouts(folder: Path) -> list[Question]:
+    """For a run that does not validate."""
+    groups: dict[tuple[int, str], list[Mapping[str, Any]]] = {}
+    for row in read_lines(folder / "rollouts.jsonl", _ROLLOUT_TAIL):
+        groups.setdefault((row["step"], row["task_id"]), []).append(row)
+    questions = []
+    for (step, task_id), rows in list(groups.items())[-MAX_QUESTIONS:]:
+        replies = [Reply(f"step {step}", row["response"]) for row in rows[:MAX_REPLIES]]
+        questions.append(Question(task_id, rows[0]["prompt"], "", replies))
+    return questions
+
+
+def _predictions(run: Evaluation) -> list[Question]:
+    questions = []
+    for key in _spread(list(run.predictions), MAX_QUESTIONS):
+        row = run.predictions[key]
+        text, silent = row.get("model_output") or "", row.get("silent_output")
+        reply = Reply("reply", text, row.get("correct"), silent)
+        questions.append(Question(key, row.get("question", ""), row.get("answer", ""), [reply]))
+    return questions
+
+
+def _spread(items: Sequence[Any], count: int) -> Sequence[Any]:
+    """At most `count` items, evenly spaced, with the first and the last."""
+    if len(items) <= count:
+        return items
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
