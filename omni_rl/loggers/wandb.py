@@ -1,0 +1,118 @@
+"""Weights & Biases."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import PositiveFloat
+
+from omni_rl.core.errors import require_extra
+from omni_rl.core.options import LoggerOptions
+from omni_rl.core.protocols import Logger, RunInfo
+from omni_rl.core.types import SAMPLE_RATE, Group
+from omni_rl.loggers.background import BackgroundLogger
+
+log = logging.getLogger(__name__)
+
+
+class WandbOptions(LoggerOptions):
+    """Weights & Biases: metrics, options, and a table of answers with their audio."""
+
+    project: str | None = None
+    """By default WANDB_PROJECT, or else omni-rl."""
+    entity: str | None = None
+    """The user or team. By default WANDB_ENTITY, or else the account's own."""
+    name: str | None = None
+    """The run's display name. By default its folder's."""
+    tags: tuple[str, ...] = ()
+    """Labels for the run."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` writes under RUN/wandb/ for a later `wandb sync`. By default WANDB_MODE."""
+    samples: bool = True
+    """Send sampled answers and their audio, and not only numbers."""
+    timeout: PositiveFloat = 60.0
+    """Seconds to wait for the service, at the start and at the end."""
+
+    def build(self, run: RunInfo) -> Logger:
+        require_extra("wandb", "wandb")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # A short run may have to wait out both the start and the end.
+        return BackgroundLogger(lambda: WandbLogger(self, run), timeout=2 * self.timeout + 5)
+
+
+class WandbLogger:
+    def __init__(self, options: WandbOptions, run: RunInfo) -> None:
+        import wandb
+
+        self._options = options
+        mode: Any = options.mode or os.environ.get("WANDB_MODE", "online")
+        try:
+            # Left alone, wandb would ask for a key on the terminal and wait.
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                raise wandb.errors.UsageError("Set WANDB_API_KEY or run `wandb login`")
+            self._run = self._start(run, mode)
+        except wandb.errors.Error as error:
+            if mode != "online":
+                raise
+            log.warning("wandb is offline: %s. Upload later with `wandb sync`.", error)
+            self._run = self._start(run, "offline")
+        # wandb's own step may never go back, but a resume repeats the steps after a checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def _start(self, run: RunInfo, mode: Any) -> Any:
+        import wandb
+
+        options = self._options
+        return wandb.init(
+            project=options.project or os.environ.get("WANDB_PROJECT", "omni-rl"),
+            entity=options.entity,
+            name=options.name or run.folder.resolve().name,
+            tags=options.tags or None,
+            id=run.id,
+            group=run.sweep,
+            dir=run.folder,
+            config=dict(run.config),
+            allow_val_change=True,  # a resume may raise run.steps
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            reinit="create_new",
+            settings=wandb.Settings(
+                init_timeout=options.timeout,
+                finish_timeout=options.timeout,
+                quiet=True,
+                console="off",  # capturing it would fight with the progress display
+                disable_git=True,  # a remote's address can hold a token
+            ),
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Group]) -> None:
+        row: dict[str, Any] = {**metrics, "step": step}
+        try:
+            if samples and self._options.samples:
+                row["samples"] = _table(step, samples)
+        finally:
+            self._run.log(row)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _table(step: int, samples: Sequence[Group]) -> Any:
+    import wandb
+
+    from omni_rl.loggers.answers import answers_of
+
+    answers = list(answers_of(samples))
+    # A cell cannot hold a list of clips, so each gets a column.
+    width = max((len(each.clips) for each in answers), default=0)
+    clip_columns = [f"audio_{number}" if number > 1 else "audio" for number in range(1, width + 1)]
+    table = wandb.Table(["step", "task", *clip_columns, "prompt", "answer", "response", "correct"])
+    for each in answers:
+        clips: list[Any] = [wandb.Audio(clip, sample_rate=SAMPLE_RATE) for clip in each.clips]
+        clips += [None] * (width - len(clips))
+        texts = (each.prompt, each.gold, each.response)
+        table.add_data(step, each.task_id, *clips, *texts, each.correct)
+    return table
