@@ -76,7 +76,10 @@ class AudioFolderOptions(TableDataOptions, QuestionOptions):
     def row_parser(self, table: Table) -> RowParser:
         audio = table.require("audio", self.columns.audio, mcq.USUAL_COLUMNS["audio"])
         label = table.require("label", self.columns.label, _LABEL_COLUMNS)
-        labels = sorted(set(_labels(table, label)))
+        # A small test split may lack some labels, and must be asked the same kind of question.
+        root, files = self.find_splits(self.path)
+        tables = [table, *(self.open(split, root) for split in files.values())]
+        labels = sorted({name for each in tables for name in _labels(each, label)})
         if len(labels) < 2:
             raise UserError(
                 f"{table.name} has the labels {labels}, and a question needs two or more. "

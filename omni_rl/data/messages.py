@@ -102,7 +102,10 @@ def _parts(item: Any, row: Row, waiting: Mapping[Kind, deque[Media]]) -> Sequenc
     fields = Row(item, row.origin, row.folders)
     part_type = fields.text("type").lower()
     if part_type in ("text", "input_text"):
-        return [cell_text(fields.get("text"), "a text part", strip=False)]
+        text = item.get("text", fields.get("text"))  # `get` alone takes a line break for blank
+        if text is None:
+            raise BadRowError("a part of type 'text' has no `text`.")
+        return [cell_text(text, "a text part", strip=False)]
     name = part_type.removeprefix("input_").removesuffix("_url")
     if (kind := next((kind for kind in waiting if kind == name), None)) is None:
         raise BadRowError(f"a part of type {brief(part_type)!r} cannot be used here.")

@@ -47,7 +47,7 @@ class QuestionOptions(DataOptions):
         metadata: Mapping[str, Any] | None = None,
     ) -> Task:
         shown = seeded_order(options, self.seed, id) if self.shuffle_options else list(options)
-        values = {"question": question, "options": str(shown)}
+        values = {"question": question, "options": f"[{', '.join(map(_quoted, shown))}]"}
         text = _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt)
         return Task(
             id=id,
@@ -58,6 +58,12 @@ class QuestionOptions(DataOptions):
             metadata={**(metadata or {}), "question": question},
             origin=origin,
         )
+
+
+def _quoted(option: str) -> str:
+    """As Python would, but without escapes, which a model would copy into its answer."""
+    text = " ".join(option.split())
+    return f'"{text}"' if "'" in text and '"' not in text else f"'{text}'"
 
 
 def seeded_order(items: Iterable[str], *seed: object) -> list[str]:

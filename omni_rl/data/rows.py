@@ -124,7 +124,7 @@ def cell_text(value: Any, what: str, strip: bool = True) -> str:
     if not text.isascii():
         if re.search("[\ud800-\udfff]", text):
             raise BadRowError(f"{what} holds half of a Unicode surrogate pair.")
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     text = text.replace("\r\n", "\n")
     return text.strip() if strip else text
 

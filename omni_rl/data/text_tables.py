@@ -22,6 +22,7 @@ CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_ROW_CHARS = 32_000_000
 MAX_NESTING = 32
 MAX_JSON_BYTES = 256_000_000  # a JSON array is parsed whole; JSON Lines has no limit
+_END = "\uffff"  # not a character, so no text holds it
 _HEADER_LINES = 20  # title rows may stand above the header
 
 # A row's number in its file, and its JSON text or the reason that it has none.
@@ -161,11 +162,19 @@ def _csv_records(lines: Iterator[str], name: str, expected: Collection[str]) -> 
     number = 0
     try:
         start, delimiter = _find_header(head, expected)
-        reader = csv.reader(chain(head[start:], lines), delimiter=delimiter, skipinitialspace=True)
+        # A quote left open takes in all that follows, down to this last line.
+        body = chain(head[start:], lines, ["\n", _END])
+        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
         number = start
         header = [cell.strip() for cell in next(reader)]
         _check_header(header, name)
-        for number, cells in enumerate(reader, start + 2):
+        number += 1
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise csv.Error("a cell runs to the end of the file")
+            number += 1
             if any(cell.strip() for cell in cells):
                 yield number, _csv_record(header, cells, delimiter)
     except csv.Error as error:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny
+from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from omni_rl.core.options import (
     ClusterOptions,
@@ -28,7 +29,7 @@ class ScoreSettings(Options):
 
 class EvalSettings(ScoreSettings):
     samples: PositiveInt = 1
-    """Replies per question. With more than one they are sampled, and pass@k is reported."""
+    """Replies per question. With more than one, pass@k is reported; set a temperature too."""
     silent: bool = True
     """Ask each question again with its audio silenced."""
     limit: PositiveInt | None = None
@@ -62,11 +63,14 @@ class EvalOptions(Options):
     eval: EvalSettings = EvalSettings()
     run: EvalRunOptions = EvalRunOptions()
 
-    @property
-    def temperature(self) -> float:
-        """Greedy, unless a temperature or several samples are asked for."""
-        asked = "temperature" in self.sampler.model_fields_set or self.eval.samples > 1
-        return self.sampler.temperature if asked else 0.0
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.eval.samples > 1 and self.sampler.temperature == 0:
+            raise ValueError(
+                f"eval.samples={self.eval.samples} would repeat one greedy reply. "
+                "Add sampler.temperature=1, or another value above 0."
+            )
+        return self
 
 
 class ScoreOptions(Options):

@@ -1,0 +1,77 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni_rl.core.answers import is_correct, is_correct_official, tagged_reply, tagged_span
+from omni_rl.core.types import Message, Task, Trajectory
+from omni_rl.rewards.answer import ExactAlnumOptions, FormatOptions
+
+quick = settings(derandomize=True, database=None, max_examples=100, deadline=None)
+TASK = Task("t", (), "Dog bark", ("Dog bark", "Cat"))
+
+
+def episode(reply):
+    return Trajectory("t", (Message("assistant", (reply,)),))
+
+
+@pytest.mark.parametrize(
+    ("reply", "format_value", "exact_value", "mix"),
+    [
+        ("<answer>Dog bark</answer>", 0.75, 1, 0.95),
+        ("<think>x</think><answer>Dog bark</answer>", 1, 1, 1),
+        ("<answer>dogbark</answer><think></think>", 1, 1, 1),
+        ("ok <answer>\nDOG-bark!</answer> bye", 0.75, 1, 0.95),
+        ("<answer>Cat</answer>", 0.75, 0, 0.15),
+        ("<answer></answer>", 0.75, 0, 0.15),
+        ("<answer>B. Dog bark</answer>", 0.75, 0, 0.15),
+        ("<answer>Dog bark</answer>" * 2, 0.75, 0, 0.15),
+        ("<think>x</think>Dog bark", 0.25, 0, 0.05),
+        ("Dog bark", 0, 0, 0),
+        ("<answer>Dog bark", 0, 0, 0),
+        ("<ANSWER>Dog bark</ANSWER>", 0, 0, 0),
+    ],
+)
+def test_reward_values(reply, format_value, exact_value, mix):
+    rewards = FormatOptions(), ExactAlnumOptions()
+    values = [reward.build()(TASK, episode(reply)) for reward in rewards]
+    assert values == [format_value, exact_value]
+    assert sum(r.weight * v for r, v in zip(rewards, values, strict=True)) == pytest.approx(mix)
+
+
+def test_a_row_without_gold_is_an_error_and_not_a_zero():
+    with pytest.raises(ValueError, match="no gold answer"):
+        ExactAlnumOptions().build()(Task("t", ()), episode("<answer></answer>"))
+
+
+def test_an_open_question_needs_no_tags():
+    assert is_correct(Task("t", (), "Paris"), "paris.")
+    assert not is_correct(Task("t", (), "Paris"), "Paris or Rome")
+
+
+def test_an_empty_reply_does_not_match_a_gold_of_symbols():
+    task = Task("t", (), "?", ("?", "!"))
+    assert [is_correct(task, tagged_reply(text)) for text in ("?", "!", "")] == [True, False, False]
+
+
+@quick
+@given(st.lists(st.sampled_from(["<answer>", "</answer>", "<answer", "a", "\n", ">"])).map("".join))
+def test_the_span_is_that_of_a_greedy_pattern(text):
+    match = re.search("<answer>(.*)</answer>", text, re.DOTALL)
+    assert tagged_span(text, "answer") == (match and match[1])
+
+
+@quick
+@given(st.text(min_size=1).filter(str.strip), st.text())
+def test_a_demonstration_is_always_correct(gold, reasoning):
+    assert is_correct(Task("t", (), gold, (gold, "x")), tagged_reply(gold, reasoning))
+
+
+@quick
+@given(st.lists(st.text("abcdefg", min_size=1), min_size=2, unique=True))
+def test_the_official_rule_takes_the_gold_and_refuses_a_hedge(options):
+    task = Task("t", (), options[0], tuple(options))
+    assert is_correct_official(task, f"It is {options[0].upper()}!")
+    assert not is_correct_official(task, f"{options[0]} or {options[1]}")
+    assert not is_correct_official(task, "...")
