@@ -109,8 +109,10 @@ class Scorecard:
             entry["model_outputs"] = [reply and reply.output for reply in row.replies]
             entry["correct_samples"] = sum(row.verdicts(rule))
         if row.silent:
-            entry["silent_outputs"] = [reply and reply.output for reply in row.silent]
+            entry["silent_output"] = row.silent[0] and row.silent[0].output
             entry["silent_correct"] = row.verdicts(rule, silent=True)[0] if row.is_scored else None
+        if len(row.silent) > 1:
+            entry["silent_outputs"] = [reply and reply.output for reply in row.silent]
         return entry
 
     def _columns(self) -> Sequence[str]:
@@ -148,7 +150,8 @@ def describe(summary: Mapping[str, Any]) -> str:
     for column, groups in summary["by"].items():
         if 1 < len(groups) <= 10:
             lines.append(f"By {column}:")
-            lines += [f"  {name:<12} {_share(tally)}" for name, tally in groups.items()]
+            width = max(12, *map(len, groups))
+            lines += [f"  {name:<{width}} {_share(tally)}" for name, tally in groups.items()]
     remarks = {
         "missing": "replies are missing, and count as wrong",
         "truncated": "replies were cut off by sampler.max_new_tokens",

@@ -96,7 +96,8 @@ def _read_predictions(path: Path) -> dict[str, tuple[Replies, Replies]]:
                     f"a duplicate id, {task_id}. For several samples, make `model_output` a list."
                 )
             replies = _replies(row, "model_outputs") or _replies(row, column)
-            predictions[task_id] = replies or (None,), _replies(row, "silent_outputs")
+            silent = _replies(row, "silent_outputs") or _replies(row, "silent_output")
+            predictions[task_id] = replies or (None,), silent
         except BadRowError as error:
             raise UserError(f"{row.origin}: {error}") from None
     return predictions

@@ -52,16 +52,16 @@ def require_training_rows(data: DataOptions, splits: Splits) -> None:
 
 def divide(data: DataOptions, built: Splits, strict: bool) -> Splits:
     """Apply `data.validation_size`. With `strict`, a bad row or a missing file raises at once."""
-    if built.validation or not data.validation_size or not len(built.train):
-        sets = built.validation.items() if data.validation_size else ()
+    size = data.validation_size
+    if built.validation or not size or not len(built.train):
+        sets = built.validation.items() if size else ()
         return Splits(
             screen(data, built.train, strict),
-            {name: _cap(data, screen(data, tasks, strict)) for name, tasks in sets},
+            {name: cap(screen(data, rows, strict), size, data.seed) for name, rows in sets},
         )
     scan = _scan(data, built.train, strict)
     if not len(scan.good):
         scan.tasks[0]  # no row is good, and the first says why
-    size = data.validation_size
     wanted = size if isinstance(size, int) else max(1, round(size * len(scan.good)))
     held = _hold_out(scan, wanted) if wanted < len(scan.good) else scan.good
     if len(held) == len(scan.good):
@@ -81,12 +81,11 @@ def screen(data: DataOptions, tasks: Sequence[Task], strict: bool) -> Sequence[T
     return _scan(data, tasks, strict).tasks if data.scan_rows else tasks
 
 
-def _cap(data: DataOptions, tasks: Sequence[Task]) -> Sequence[Task]:
-    """A seeded sample, since a file is often sorted by label."""
-    size = data.validation_size
+def cap(tasks: Sequence[Task], size: float | None, seed: int) -> Sequence[Task]:
+    """At most `size` rows, if that is a count. They are drawn: a file is often sorted by label."""
     if not isinstance(size, int) or size >= len(tasks):
         return tasks
-    lots = np.fromiter((_hash(f"{data.seed}/{i}") for i in range(len(tasks))), np.uint64)
+    lots = np.fromiter((_hash(f"{seed}/{i}") for i in range(len(tasks))), np.uint64)
     return _subset(tasks, np.sort(np.argsort(lots)[:size]))
 
 

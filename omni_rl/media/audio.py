@@ -38,11 +38,26 @@ def load_audio(media: Media, max_seconds: float | None = None) -> NDArray[np.flo
     return np.zeros_like(samples) if media.silenced else np.ascontiguousarray(samples)
 
 
+def audio_seconds(media: Media) -> float:
+    """The length of a clip that `load_audio` accepts, from its header."""
+    if isinstance(source := media.source, Waveform):
+        frames, rate = len(source.samples), source.rate
+    else:
+        with _open(source) as file:
+            frames, rate = file.frames, file.samplerate
+    first, last = _window(media, frames, rate, None)
+    return (last - first) / rate
+
+
 def wav_bytes(samples: Floats) -> bytes:
     """A 16-bit WAV file of 16 kHz samples."""
     buffer = io.BytesIO()
     soundfile.write(buffer, np.clip(samples, -1, 1), SAMPLE_RATE, format="WAV", subtype="PCM_16")
     return buffer.getvalue()
+
+
+def _open(source: Path | bytes) -> soundfile.SoundFile:
+    return soundfile.SoundFile(source if isinstance(source, Path) else io.BytesIO(source))
 
 
 def _decode(
@@ -53,9 +68,7 @@ def _decode(
             raise BadRowError(f"There is no audio file at {media}.")
         if not (source.stat().st_size if isinstance(source, Path) else len(source)):
             raise BadRowError(f"{media} is empty.")
-        with soundfile.SoundFile(
-            source if isinstance(source, Path) else io.BytesIO(source)
-        ) as file:
+        with _open(source) as file:
             sizes = _WAV_SIZES.search(file.extra_info)
             if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_WAV_SIZE:
                 raise BadRowError(f"{media} is cut off: {sizes[2]} of {sizes[1]} bytes are there.")

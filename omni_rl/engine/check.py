@@ -1,0 +1,22 @@
+"""The `check` command: all that can be known about a run without loading weights."""
+
+from __future__ import annotations
+
+from omni_rl.engine.options import TrainOptions
+from omni_rl.engine.resources import check_memory, check_resources
+
+
+def check(options: TrainOptions) -> None:
+    check_resources(options)
+    built = options.data.build()  # a missing or ambiguous file is reported before torch loads
+
+    from omni_rl.engine.inspection import inspect_data, render_report
+    from omni_rl.engine.parts import GIVEN_REPLIES
+
+    model = options.model.build()
+    report = inspect_data(options.data, model, GIVEN_REPLIES[options.algo.source], built)
+    print(render_report(report), flush=True)
+    report.require_usable()
+    check_memory(options, model)
+    skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
+    print(f"The options, data and resources are in order.{skipped}")

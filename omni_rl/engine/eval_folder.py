@@ -1,0 +1,109 @@
+"""An evaluation's folder: its lock, its config.yaml, and the replies so far."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO
+
+import yaml
+from filelock import FileLock, Timeout
+
+from omni_rl import __version__
+from omni_rl.core.errors import UserError
+from omni_rl.core.files import write_atomically
+from omni_rl.engine.checkpoints import refuse_newer_format
+from omni_rl.engine.eval_options import EvalOptions
+from omni_rl.engine.resume import changes
+from omni_rl.engine.scorecard import FORMAT_VERSION, Reply
+
+_REPLIES = "replies.jsonl"
+
+
+class ReplyLog:
+    """Each reply is written as it comes, so that a stopped evaluation does not ask again."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.replies: dict[str, Reply] = {}
+        file.seek(0)
+        whole = 0
+        for line in file:
+            try:
+                entry = json.loads(line if line.endswith(b"\n") else b"")
+                self.replies[entry["key"]] = Reply(**entry["reply"])
+            except (ValueError, KeyError, TypeError):
+                break  # torn by a kill; what is cut here is asked again
+            whole += len(line)
+        file.truncate(whole)
+
+    def add(self, key: str, task_id: str, reply: Reply) -> None:
+        self.replies[key] = reply
+        line = json.dumps({"id": task_id, "key": key, "reply": asdict(reply)})
+        self._file.write(f"{line}\n".encode())
+        self._file.flush()
+
+
+def with_folder(options: EvalOptions) -> EvalOptions:
+    """The options with absolute local paths, and a folder that the same command finds again."""
+    update = {}
+    for name in ("model", "data"):
+        part = getattr(options, name)
+        if part.path and (path := Path(part.path).expanduser()).exists():
+            update[name] = part.model_copy(update={"path": str(path.absolute())})
+    options = options.model_copy(update=update)
+    if options.run.dir:
+        return options
+    deciding = [
+        p.model_dump_json(exclude_defaults=True, exclude=set(p.free_on_resume)) for _, p in options
+    ]
+    tag = hashlib.sha256("".join(deciding).encode()).hexdigest()[:8]
+    run = options.run.model_copy(update={"dir": Path("runs", f"eval-{options.data.plugin}-{tag}")})
+    return options.model_copy(update={"run": run})
+
+
+@contextmanager
+def claim(folder: Path, options: EvalOptions) -> Iterator[ReplyLog]:
+    if folder.is_file():
+        raise UserError(f"run.dir={folder} is a file. Give a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Give this one its own run.dir.") from None
+    try:
+        _refuse_other_work(folder, options)
+        config = {"format_version": FORMAT_VERSION, "versions": {"omni_rl": __version__}}
+        config |= options.model_dump(mode="json")
+        write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+        with (folder / _REPLIES).open("a+b") as file:
+            yield ReplyLog(file)
+    finally:
+        lock.release()
+
+
+def _refuse_other_work(folder: Path, options: EvalOptions) -> None:
+    if not any((folder / name).exists() for name in ("config.yaml", "predictions.json")):
+        return
+    try:
+        saved = yaml.safe_load((folder / "config.yaml").read_bytes())
+    except (OSError, yaml.YAMLError):
+        saved = None
+    if not isinstance(saved, dict) or not {"format_version", "eval"} <= saved.keys():
+        raise UserError(
+            f"{folder} holds files that are not from `eval`. Give the evaluation a folder of its "
+            f"own, such as run.dir={folder / 'eval'}."
+        )
+    refuse_newer_format(folder, saved["format_version"])
+    replies = folder / _REPLIES
+    if replies.is_file() and replies.stat().st_size and (changed := list(changes(saved, options))):
+        lines = "".join(f"\n  {line}" for line in changed)
+        raise UserError(
+            f"{folder} holds an evaluation with other options:{lines}\n"
+            "Put them back to resume it, or give a new run.dir."
+        )
