@@ -12,18 +12,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
-from omni_rl.config.commands import find_command
+from omni_rl.config.commands import COMMANDS, find_command
 from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection, flatten
 from omni_rl.config.registry import load_plugin
 from omni_rl.config.schema import Key, Option, Parts, find_option, groups_of, known_options
 from omni_rl.config.validation import validate
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean
-from omni_rl.core.options import AlgoOptions
-
-# These describe the choice that a preset made, so they never pass to one that replaces it.
-_NOT_CARRIED = {("model", "path"), ("data", "path")}
-_NOT_CARRIED |= {("cluster", "nodes"), ("cluster", "workers_per_node")}
+from omni_rl.core.options import AlgoOptions, DataOptions
 
 
 def compose(command: str, words: Sequence[str]) -> Any:
@@ -69,10 +65,10 @@ class Composition:
         for layer in self._selection.layers:
             swapped = self._swapped_under(layer)
             for key, value in layer.values.items():
-                if key[0] not in self._class.model_fields and self._is_for_others(key):
+                if self._is_for_another_command(key):
                     continue
                 if key[0] in swapped:
-                    if key in _NOT_CARRIED or key in brought or not find_option(self.known, key):
+                    if key in brought or not (_carries_over(key) and find_option(self.known, key)):
                         continue
                 elif not (key[-1] == "plugin" and key[:-1] in self.parts):
                     self._check_key(key, f" (set in {layer.source})")
@@ -125,9 +121,15 @@ class Composition:
         swapped = {group for group in self.groups if expected[group] not in ((), final[group])}
         return swapped | {"loss"} if "algo" in swapped else swapped
 
-    def _is_for_others(self, key: Key) -> bool:
-        """Whether a preset's key is for training, in a command that does not train."""
-        return key[0] in find_command("train").options_class.model_fields
+    def _is_for_another_command(self, key: Key) -> bool:
+        """A recipe serves `eval` too, which has no use for its `learner` or `run.steps`."""
+        if key[0] in self.groups or find_option(self.known, key):
+            return False
+        others = (command.options_class for command in COMMANDS.values())
+        return any(
+            key[0] in groups_of(other) or find_option(known_options(other, {}), key)
+            for other in others
+        )
 
     def _check_key(self, key: Key, where: str = "") -> None:
         if find_option(self.known, key):
@@ -185,6 +187,16 @@ class Composition:
             ) from error
         for key, value in values.items():
             yield key, _dig(tree, key) if key in pending else value
+
+
+def _carries_over(key: Key) -> bool:
+    """False for a key that describes the old choice itself: its files, or its machines."""
+    match key:
+        case ("model" | "data", "path") | ("cluster", "nodes" | "workers_per_node"):
+            return False
+        case ("data", name, *_):
+            return name in {*DataOptions.model_fields, "prompt"}
+    return True
 
 
 def _plugin_name(selection: Selection, at: Key) -> str:

@@ -56,6 +56,7 @@ def test_a_swapped_model_and_data_lose_the_old_paths():
     assert options.learner.plugin == "torch"
     options = train("recipe=aviary model=qwen2_5_3b data=owls")
     assert (options.model.path, options.data.path) == ("Qwen/Qwen2.5-3B-Instruct", "acme/owls")
+    assert options.data.labels == ()
 
 
 def test_an_algorithm_brings_its_loss():
@@ -142,7 +143,7 @@ def test_a_mistake_names_its_fix(line, message):
 def test_eval_is_greedy_and_takes_from_a_recipe_what_applies():
     options = compose("eval", ["recipe=aviary"])
     assert (options.sampler.plugin, options.sampler.temperature) == ("fast", 0)
-    assert compose("eval", ["recipe=aviary", "sampler.temperature=1"]).sampler.temperature == 1
+    assert compose("eval", ["recipe=aviary", "sampler.temperature=0.5"]).sampler.temperature == 0.5
     with pytest.raises(UserError, match="does not apply to `eval`"):
         compose("eval", ["recipe=aviary", "learner=torch"])
 

@@ -107,6 +107,8 @@ PRESETS = {
         sampler: {temperature: 0.7}
         reward: {length: {limit: 5}, format: {weight: 0.5}}
         optim: {lr: 3e-6}
+        run: {steps: 9}
+        eval: {limit: 5}
     """,
 }
 
