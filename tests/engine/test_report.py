@@ -58,6 +58,7 @@ def evaluation(folder, verdicts, answer="dog"):
         {"id": n, "answer": answer, "model_output": "cat", "correct": verdict}
         for n, verdict in enumerate(verdicts)
     ]
+    rows.append({"id": "no gold", "answer": "", "model_output": "cat", "correct": None})
     (folder / "predictions.json").write_text(json.dumps(rows))
     return folder
 
@@ -136,7 +137,7 @@ def test_only_evaluations_of_one_set_are_paired(tmp_path, capsys):
     to = tmp_path / "new" / "page.html"
     assert main(["report", str(base), str(tuned), str(other), f"to={to}"]) == 0
     for text in (capsys.readouterr().out, Page(to).text):
-        assert re.findall(r"(\w+) less base\s*(\S+) points", text) == [("tuned", "+50.0")]
+        assert re.findall(r"(\w+) minus base\s*(\S+) points", text) == [("tuned", "+50.0")]
     assert "music25.0% (1/4)75.0% (3/4)" in Page(to).text
 
 

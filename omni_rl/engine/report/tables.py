@@ -83,8 +83,8 @@ def _evaluation(runs: Sequence[Evaluation]) -> Table:
         scores = run.scores
         interval = " to ".join(map(_percent, scores.get("interval") or [None]))
         silent = _percent(scores.get("silent_accuracy"))
-        rows.append([run.name, _share(scores), interval, silent])
-    return Table("Evaluation", ["run", "accuracy", "95% interval", "silenced"], rows)
+        rows.append([run.name, scores.get("rule", _MISSING), _share(scores), interval, silent])
+    return Table("Evaluation", ["run", "rule", "accuracy", "95% interval", "silenced"], rows)
 
 
 def _differences(runs: Sequence[Evaluation]) -> Table:
@@ -92,23 +92,27 @@ def _differences(runs: Sequence[Evaluation]) -> Table:
     sets: dict[frozenset[tuple[str, str]], list[Evaluation]] = {}
     for run in runs:
         # Ids alone would pair two sets that both number their rows.
-        questions = frozenset((key, str(row.get("answer"))) for key, row in run.predictions.items())
-        if questions and all("correct" in row for row in run.predictions.values()):
+        questions = frozenset((key, str(run.predictions[key]["answer"])) for key in _verdicts(run))
+        if questions:
             sets.setdefault(questions, []).append(run)
     rows = []
     for first, *others in sets.values():
         for other in others:
             paired = paired_difference(_verdicts(first), _verdicts(other))
-            names = f"{other.name} less {first.name}"
+            names = f"{other.name} minus {first.name}"
             rows.append([names, str(paired), str(paired.gained), str(paired.lost)])
     note = "Question by question. An interval that includes 0 does not show that either is better."
+    if any("model_outputs" in row for run in runs for row in run.predictions.values()):
+        note += " Only each question's first sample is compared."
     if not rows:
         note = "No two of these have predictions for the same questions." if len(runs) > 1 else ""
     return Table("Difference", ["runs", "paired difference", "gained", "lost"], rows, note)
 
 
 def _verdicts(run: Evaluation) -> dict[str, bool]:
-    return {key: bool(row["correct"]) for key, row in run.predictions.items()}
+    """A row without a gold answer has no verdict."""
+    rows = run.predictions.items()
+    return {key: row["correct"] for key, row in rows if row.get("correct") is not None}
 
 
 def _recent(run: Training, metric: str) -> str:
