@@ -30,7 +30,8 @@ class TensorBoardLogger:
 
         self._with_samples = samples
         # Purging hides what a killed run logged after its last checkpoint.
-        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step)
+        purge_step = run.first_step if run.first_step > 1 else 0  # step 0 is the first validation
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=purge_step)
         config = yaml.safe_dump(dict(run.config), sort_keys=False, allow_unicode=True)
         self._writer.add_text("config", _verbatim(config), run.first_step)
 
