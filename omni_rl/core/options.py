@@ -22,7 +22,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from omni_rl.core.objective import KlPenalty
+from omni_rl.core.objective import KlPenalty, Needs
 from omni_rl.core.protocols import (
     Algo,
     ChatSampler,
@@ -155,7 +155,7 @@ class AlgoOptions(PluginOptions):
         return KlPenalty()
 
     @property
-    def needs(self) -> frozenset[Literal["old", "reference"]]:
+    def needs(self) -> Needs:
         """The log-probabilities that `Algo.annotate` reads."""
         return frozenset()
 
@@ -252,6 +252,9 @@ class LocalSamplerOptions(SamplerOptions):
 
 class ServedSamplerOptions(SamplerOptions):
     """A sampler that asks a server, for evaluation only."""
+
+    model: str | None = None
+    """The model's name on the server. By default `model.path`, or else the server's only one."""
 
     @abstractmethod
     def build(self) -> ChatSampler: ...

@@ -118,9 +118,10 @@ class McqOptions(TableDataOptions, QuestionOptions):
 
     def option_columns(self, table: Table) -> tuple[str, ...]:
         given, usual = self.columns.options, USUAL_COLUMNS["options"]
-        if given and isinstance(given, tuple):
-            return tuple(table.require("options", name, ()) for name in given)
-        if column := table.find("options", given or None, usual):
+        if given:
+            names = [given] if isinstance(given, str) else given
+            return tuple(table.require("options", name, ()) for name in names)
+        if column := table.find("options", None, usual):
             return (column,)
         if columns := choices.option_columns(table.columns):
             return columns

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from omni_rl import __version__
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import write_atomically
+from omni_rl.core.options import ServedSamplerOptions
 from omni_rl.engine.checkpoints import refuse_newer_format
 from omni_rl.engine.eval_options import EvalOptions
 from omni_rl.engine.resume import changes
@@ -51,7 +52,8 @@ class ReplyLog:
 def with_folder(options: EvalOptions) -> EvalOptions:
     """The options with absolute local paths, and a folder that the same command finds again."""
     update = {}
-    for name in ("model", "data"):
+    is_served = isinstance(options.sampler, ServedSamplerOptions)  # model.path is then a name
+    for name in ["data"] if is_served else ["model", "data"]:
         part = getattr(options, name)
         if part.path and (path := Path(part.path).expanduser()).exists():
             update[name] = part.model_copy(update={"path": str(path.absolute())})

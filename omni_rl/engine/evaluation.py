@@ -171,8 +171,7 @@ class _Exam:
 def _open_subject(options: EvalOptions, tasks: Sequence[Task], stack: ExitStack) -> _Subject:
     data, sampler = options.data, options.sampler
     if isinstance(sampler, ServedSamplerOptions):
-        if options.model.path:
-            log.warning("model.path is not used: sampler=%s asks a server.", sampler.plugin)
+        sampler = sampler.model_copy(update={"model": sampler.model or options.model.path})
         return _Subject(sampler.build(), lambda index: _decodable(tasks[index], data), "")
     assert isinstance(sampler, LocalSamplerOptions)
     model = options.model.build()

@@ -22,8 +22,16 @@ RULES: Mapping[str, Callable[[Task, str], bool]] = {
     "official": is_correct_official,
     "exact_alnum": is_correct,
 }
-USUAL_BREAKDOWNS = ("task", "difficulty", "sub-category", "category", "modality")
-USUAL_BREAKDOWNS += ("question_type", "source_dataset", "label")
+USUAL_BREAKDOWNS = (
+    "task",
+    "difficulty",
+    "sub-category",
+    "category",
+    "modality",
+    "question_type",
+    "source_dataset",
+    "label",
+)
 _Z = NormalDist().inv_cdf(0.975)
 
 

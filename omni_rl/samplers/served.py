@@ -16,8 +16,6 @@ class OpenAiSamplerOptions(ServedSamplerOptions):
 
     base_url: str
     """The address before /chat/completions, such as http://localhost:8000/v1."""
-    model: str | None = None
-    """The model's name on the server. By default, the only one that it lists."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the key. If it is unset, no key is sent."""
     audio_part: Literal["input_audio", "audio_url"] = "input_audio"

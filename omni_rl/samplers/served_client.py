@@ -67,7 +67,7 @@ class ServedClient:
 
     def _chat(self, messages: Sequence[Message], params: SamplingParams) -> Message:
         body = {
-            "model": self._model,
+            **({"model": self._model} if self._model else {}),
             "messages": [{"role": m.role, "content": self._content(m)} for m in messages],
             "max_tokens": params.max_new_tokens,
             "temperature": params.temperature,
@@ -93,15 +93,22 @@ class ServedClient:
             return {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{data}"}}
         return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
-    def _only_model(self) -> str:
+    def _only_model(self) -> str | None:
+        """None for a server that has no list: one that needs a name then says so itself."""
         try:
             listing = self._request("models")
-        except EpisodeError as error:
-            raise UserError(f"{error}\nName the served model with sampler.model=NAME.") from None
+        except EpisodeError:
+            return None
         match listing:
             case {"data": [{"id": str(name)}]}:
                 return name
-        raise UserError(f"Choose with sampler.model=NAME. The server lists: {self._quote(listing)}")
+            case {"data": [_, _, *_] as models}:
+                names = (model.get("id") if isinstance(model, dict) else model for model in models)
+                listed = self._quote(", ".join(map(str, names)))
+                raise UserError(
+                    f"The server has several models. Set sampler.model to one: {listed}"
+                )
+        return None
 
     def _request(self, route: str, body: Any = None) -> Any:
         options = self._options
@@ -134,7 +141,7 @@ class ServedClient:
         with error:
             text = error.read(4096).decode(errors="replace")
         cause = f"{url} answered {error.code}: {self._quote(text)}"
-        if error.code in (408, 429) or error.code >= 500:
+        if error.code in (408, 429) or (error.code >= 500 and error.code != 501):
             return cause
         if error.code in (401, 403):
             raise UserError(f"{cause}\nPut a valid key in ${self._options.api_key_env}.")

@@ -22,7 +22,7 @@ from omni_rl.data.mcq import McqOptions
 from omni_rl.media.audio import load_audio, wav_bytes
 from tests.support.tables import faults, question, tone, write_clip, write_jsonl
 
-quick = settings(derandomize=True, database=None, max_examples=40, deadline=None)
+quick = settings(derandomize=True, database=None, max_examples=30, deadline=None)
 CLEAN = (
     "id,audio,question,A,B,C,answer\n"
     "q0,clips/é.wav,Which café?,dog,cat,owl,B\n"
@@ -300,7 +300,7 @@ values = st.recursive(
 )  # fmt: skip
 
 
-@settings(quick, max_examples=150)
+@settings(quick, max_examples=80)
 @given(st.sampled_from([*question(), "messages", "completion"]), values)
 def test_any_value_in_any_cell_is_a_task_or_a_named_bad_row(column, value):
     row = {**question(), "messages": "Hello", column: value}

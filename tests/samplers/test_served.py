@@ -1,0 +1,99 @@
+import asyncio
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from omni_rl.core.errors import EpisodeError, UserError
+from omni_rl.core.types import Media, Message, SamplingParams, Waveform
+from omni_rl.samplers.served import OpenAiSamplerOptions
+from tests.support.chat_server import chat_server, heard
+from tests.support.tables import tone
+
+MESSAGES = [Message("user", (Media(Waveform(tone(2000), 16_000)), "High or low?"))]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-a-real-key")
+    with chat_server() as server:
+        yield server
+
+
+def ask(url, times=1, **options):
+    async def run():
+        client = OpenAiSamplerOptions(base_url=url, **{"backoff": 0, **options}).build()
+        calls = (client.chat(MESSAGES, SamplingParams(9, 0.5, 7)) for _ in range(times))
+        return [reply.text for reply in await asyncio.gather(*calls)]
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("part", ["input_audio", "audio_url"])
+def test_the_server_gets_the_audio_the_settings_and_the_key(server, part):
+    assert ask(server.url, audio_part=part) == ["<answer>high</answer>"]
+    [body] = server.requests
+    np.testing.assert_allclose(heard(body), tone(2000), atol=1e-4)
+    assert [p["type"] for p in body["messages"][0]["content"]] == [part, "text"]
+    assert [body[key] for key in ("model", "max_tokens", "temperature")] == ["ears", 9, 0.5]
+    assert server.keys == ["Bearer sk-not-a-real-key"]
+
+
+def test_a_busy_server_is_asked_again_after_growing_waits(server):
+    answers, times = iter([429, 503, "ok"]), []
+    server.respond = lambda body: times.append(time.monotonic()) or next(answers)
+    assert ask(server.url, backoff=0.05) == ["ok"]
+    assert (np.diff(times) >= [0.05, 0.1]).all()
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "tries"),
+    [(500, EpisodeError, 3), (400, EpisodeError, 1), (401, UserError, 1), (302, UserError, 1)],
+)
+def test_a_refusal_is_reported_without_the_key(server, status, error, tries):
+    server.respond = lambda body: status
+    with pytest.raises(error, match=rf"answered {status}.*refused Bearer \[key\]"):
+        ask(server.url, retries=2)
+    assert len(server.requests) == tries
+
+
+def test_requests_overlap_up_to_the_limit(server):
+    barrier, inside, counts = threading.Barrier(3, timeout=10), [], []
+
+    def respond(body):
+        inside.append(body)
+        barrier.wait()
+        counts.append(len(inside))
+        time.sleep(0.02)
+        inside.pop()
+        return "ok"
+
+    server.respond = respond
+    assert ask(server.url, times=9, concurrency=3, retries=0) == ["ok"] * 9
+    assert max(counts) == 3
+
+
+def test_one_of_several_models_must_be_chosen(server):
+    server.models = ["ears", "eyes"]
+    with pytest.raises(UserError, match=r"sampler\.model.*ears, eyes"):
+        ask(server.url)
+    ask(server.url, model="eyes")
+    assert server.requests[0]["model"] == "eyes"
+
+
+def test_a_server_that_is_not_running_is_a_mistake_in_the_options():
+    with socket.socket() as bound:  # ours, and not listening
+        bound.bind(("127.0.0.1", 0))
+        with pytest.raises(UserError, match=r"Check sampler\.base_url"):
+            ask(f"http://127.0.0.1:{bound.getsockname()[1]}/v1", retries=1, timeout=1)
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"base_url": "localhost"}, {"base_url": "http://a:b@localhost"}]
+)
+def test_the_address_is_required_and_holds_no_secret(given):
+    with pytest.raises(ValidationError, match="base_url"):
+        OpenAiSamplerOptions(**given)
