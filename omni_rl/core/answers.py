@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from omni_rl.core.types import Task
@@ -33,7 +34,7 @@ def tagged_reply(answer: str, reasoning: str = "") -> str:
 
 def alnum(text: str) -> str:
     """The letters and digits of any script, in lower case."""
-    return "".join(filter(str.isalnum, text)).lower()
+    return "".join(filter(str.isalnum, _composed(text))).lower()
 
 
 def is_correct(task: Task, response: str) -> bool:
@@ -59,4 +60,9 @@ def is_correct_official(task: Task, response: str) -> bool:
 
 
 def _words(texts: Sequence[str]) -> set[str]:
-    return {word for text in texts for word in re.findall(r"\w+", text.lower())}
+    return {word for text in texts for word in re.findall(r"\w+", _composed(text).lower())}
+
+
+def _composed(text: str) -> str:
+    """An accent may be stored apart from its letter, and is then not a letter itself."""
+    return unicodedata.normalize("NFC", text)

@@ -50,6 +50,13 @@ def test_an_open_question_needs_no_tags():
     assert not is_correct(Task("t", (), "Paris"), "Paris or Rome")
 
 
+@pytest.mark.parametrize("rule", [is_correct, is_correct_official])
+def test_an_accent_matches_however_it_is_stored(rule):
+    task = Task("t", (), "caf\u00e9", ("caf\u00e9", "bar"))
+    assert rule(task, tagged_reply("cafe\u0301"))
+    assert not rule(task, tagged_reply("cafe"))
+
+
 def test_an_empty_reply_does_not_match_a_gold_of_symbols():
     task = Task("t", (), "?", ("?", "!"))
     assert [is_correct(task, tagged_reply(text)) for text in ("?", "!", "")] == [True, False, False]
