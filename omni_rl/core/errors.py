@@ -31,6 +31,19 @@ class EpisodeError(OmniError):
     """A tool or service failed. The episode is counted and left out, never scored."""
 
 
+class PromptTooLongError(EpisodeError):
+    """A conversation has outgrown the prompt limit. An environment may end its episode there."""
+
+
+class StoppedError(OmniError):
+    """A signal asked the run to stop, and it has saved."""
+
+    def __init__(self, message: str, signal_number: int = 0) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.exit_status = 128 + signal_number
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence with the closest known word, or with all of them when none is close."""
     names = sorted(known)

@@ -1,18 +1,29 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Small file helpers, above all writes that a kill or a full disk cannot leave half done."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from omni_rl.core.errors import UserError
 
 
-def write_atomically(path: Path, text: str) -> None:
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         _flush(partial)
         partial.replace(path)
     finally:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
-from omni_rl.core.types import Example
+import numpy as np
+
+from omni_rl.core.types import Example, Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Denominator: TypeAlias = Literal["tokens", "sequences", "pairs"]
+# What must be computed besides the policy's log-probabilities.
+Needs: TypeAlias = frozenset[Literal["old", "reference", "entropy"]]
 KlEstimator: TypeAlias = Literal["k1", "k2", "k3"]
+Values = TypeVar("Values", Floats, "Tensor")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,19 @@ class KlPenalty:
 
     coef: float = 0.0
     estimator: KlEstimator = "k3"
+
+    def estimate(self, log_ratio: Values) -> Values:
+        """KL(policy, reference) per sampled token, from log(reference / policy).
+
+        It is bounded, so that one unlikely token cannot swamp a batch.
+        """
+        d = log_ratio.clip(-20, 20)
+        if self.estimator == "k1":
+            return -d
+        if self.estimator == "k2":
+            return d * d / 2
+        expm1 = np.expm1(d) if isinstance(d, np.ndarray) else d.expm1()
+        return (expm1 - d).clip(None, 10)
 
 
 @dataclass(frozen=True)

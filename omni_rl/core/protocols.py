@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from omni_rl.core.objective import Denominator, LossInput, LossOutput, StepResult
+from omni_rl.core.objective import Denominator, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.types import (
     Example,
     Floats,
@@ -72,7 +72,7 @@ class Loss(Protocol):
     def denominator(self) -> Denominator: ...
 
     @property
-    def needs(self) -> frozenset[Literal["old", "reference", "entropy"]]: ...
+    def needs(self) -> Needs: ...
 
     def __call__(self, batch: LossInput) -> LossOutput: ...
 

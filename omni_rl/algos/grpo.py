@@ -1,0 +1,106 @@
+"""GRPO: a reply is judged against the other replies to the same task."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from omni_rl.algos.advantages import Baseline, group_advantages
+from omni_rl.core.objective import KlEstimator, KlPenalty, Needs
+from omni_rl.core.options import AlgoOptions
+from omni_rl.core.protocols import Algo
+from omni_rl.core.types import Example, Group
+
+
+class GrpoOptions(AlgoOptions):
+    """Group-relative policy optimisation (Shao et al., 2024)."""
+
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Replies sampled for each prompt."""
+    baseline: Baseline = "mean"
+    """What a reward is compared with: its group's mean, or the mean of the others."""
+    normalize: bool = True
+    """Divide by the standard deviation of the rewards behind the baseline."""
+    kl_coef: NonNegativeFloat = 0.01
+    """The weight of the KL divergence from the starting model. At 0 no reference is loaded."""
+    kl_estimator: KlEstimator = "k3"
+    """With d = log(reference / policy): k1 is -d, k2 is d²/2, k3 is exp(d) - 1 - d."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Add the KL term to the loss, or take each episode's sum of it from its reward."""
+    resample_rounds: NonNegativeInt = 0
+    """Times that a step may draw new prompts to replace groups whose rewards are all equal."""
+    overlong_limit: PositiveInt | None = None
+    """The reply length, in tokens, that costs `overlong_penalty`; null for no length penalty."""
+    overlong_buffer: PositiveInt = 256
+    """The penalty rises from 0 over this many tokens before the limit."""
+    overlong_penalty: NonNegativeFloat = 1.0
+    """Taken from the reward of a reply at the limit or beyond."""
+
+    @property
+    def episodes_per_prompt(self) -> int:
+        return self.group_size
+
+    @property
+    def sampling_rounds(self) -> int:
+        return 1 + self.resample_rounds
+
+    @property
+    def kl_in_loss(self) -> KlPenalty:
+        return KlPenalty(self.kl_coef if self.kl_in == "loss" else 0.0, self.kl_estimator)
+
+    @property
+    def needs(self) -> Needs:
+        in_reward = self.kl_coef > 0 and self.kl_in == "reward"
+        return frozenset({"old", "reference"}) if in_reward else frozenset()
+
+    def build(self) -> Algo:
+        return Grpo(self)
+
+
+class Grpo(Algo):
+    def __init__(self, options: GrpoOptions) -> None:
+        self.options = options
+
+    def keeps(self, group: Group) -> bool:
+        if not self.options.resample_rounds:
+            return True
+        return len({t.reward for t in group.trajectories if t.status != "failed"}) > 1
+
+    def annotate(self, examples: Sequence[Example]) -> Sequence[Example]:
+        groups: dict[str, dict[int, list[Example]]] = defaultdict(lambda: defaultdict(list))
+        for example in examples:
+            groups[example.group][example.episode].append(example)
+        advantages = {}
+        for group, episodes in groups.items():
+            rewards = [self.shaped_reward(pieces) for pieces in episodes.values()]
+            for episode, value in zip(episodes, self.advantages(rewards), strict=True):
+                advantages[group, episode] = value
+        return [
+            replace(e, advantages=np.full(e.target_count, advantages[e.group, e.episode]))
+            for e in examples
+        ]
+
+    def advantages(self, rewards: Sequence[float]) -> Sequence[float]:
+        """One group's. A variant of GRPO need override only this."""
+        return list(group_advantages(rewards, self.options.baseline, self.options.normalize))
+
+    def shaped_reward(self, episode: Sequence[Example]) -> float:
+        options = self.options
+        reward = episode[0].reward
+        if options.overlong_limit is not None:
+            buffer = min(options.overlong_buffer, options.overlong_limit)
+            over = sum(e.target_count for e in episode) - (options.overlong_limit - buffer)
+            reward -= options.overlong_penalty * min(max(over / buffer, 0.0), 1.0)
+        if "reference" in options.needs:
+            reward -= options.kl_coef * sum(map(self._kl_sum, episode))
+        return reward
+
+    def _kl_sum(self, example: Example) -> float:
+        assert example.reference_logprobs is not None and example.old_logprobs is not None
+        log_ratio = example.reference_logprobs.astype(np.float64) - example.old_logprobs
+        return float(self.options.kl_in_loss.estimate(log_ratio).sum())

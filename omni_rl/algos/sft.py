@@ -1,0 +1,16 @@
+"""Supervised fine-tuning."""
+
+from __future__ import annotations
+
+from omni_rl.core.options import AlgoOptions
+from omni_rl.core.protocols import Algo
+
+
+class SftOptions(AlgoOptions):
+    """Trains on each row's given reply."""
+
+    source = "demonstrations"
+    default_loss = "nll"
+
+    def build(self) -> Algo:
+        return Algo()

@@ -1,0 +1,159 @@
+"""A run's checkpoints: written whole or not at all, checked before use, and pruned."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.files import atomic_folder, read_json, remove_folder
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # of checkpoints and run folders
+STATE_FILE = "checkpoint.json"
+LEARNER_FOLDER = "learner"
+_CHECKED_BYTES = 64 << 20  # from each end of a file; reading all of a large model takes minutes
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The driver's side of a checkpoint."""
+
+    step: int = 0
+    position: int = 0  # training rows consumed
+    skipped_rows: int = 0
+    bad_steps: int = 0  # in a row, up to this step
+    train_rows: int = 0  # to notice a data set that has changed
+    score: float | None = None  # this step's validation; higher is better
+    algo: Mapping[str, Any] = field(default_factory=dict)
+    log_sizes: Mapping[str, int] = field(default_factory=dict)  # bytes, by file of the run
+
+
+class DamagedCheckpointError(UserError):
+    pass
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    return (Path(path).expanduser() / STATE_FILE).is_file()
+
+
+def refuse_newer_format(path: Path, version: Any) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {version}, and this omni_rl reads up to {FORMAT_VERSION}. "
+            "Upgrade omni_rl."
+        )
+
+
+def saved_options(folder: str | Path) -> dict[str, Any]:
+    """The options of the run that wrote a checkpoint, as JSON values."""
+    folder = Path(folder).expanduser()
+    if not is_checkpoint(folder):
+        raise UserError(
+            f"{folder} is not a checkpoint. Give a folder like RUN/checkpoints/step_50."
+        )
+    return dict(_read_state(folder)["options"])
+
+
+def verified(folder: Path) -> Progress:
+    """The checkpoint's progress, if every one of its files is as it was written."""
+    state = _read_state(folder)
+    for name, expected in state["files"].items():
+        if not (folder / name).is_file() or _fingerprint(folder / name) != expected:
+            raise DamagedCheckpointError(f"{folder / name} is missing or damaged.")
+    return Progress(**state["progress"])
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self._root = run / "checkpoints"
+
+    def folder(self, step: int) -> Path:
+        return self._root / f"step_{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self._root.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(
+        self, progress: Progress, options: Mapping[str, Any], save_learner: Callable[[Path], None]
+    ) -> None:
+        with atomic_folder(self.folder(progress.step)) as folder:
+            (folder / LEARNER_FOLDER).mkdir()
+            save_learner(folder / LEARNER_FOLDER)
+            files = sorted(path for path in folder.rglob("*") if path.is_file())
+            state = {
+                "format_version": FORMAT_VERSION,
+                "progress": asdict(progress),
+                "options": options,
+                "files": {
+                    path.relative_to(folder).as_posix(): _fingerprint(path) for path in files
+                },
+            }
+            (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
+
+    def latest(self) -> Progress | None:
+        """The newest sound checkpoint. Damaged newer ones are set aside, never deleted."""
+        for leftover in self._root.glob(".step_*"):  # of a save or a removal that was killed
+            remove_folder(leftover)
+        damaged: dict[int, DamagedCheckpointError] = {}
+        for step in reversed(self.steps()):
+            try:
+                progress = verified(self.folder(step))
+            except DamagedCheckpointError as error:
+                damaged[step] = error
+                continue
+            for newer, cause in damaged.items():
+                log.warning("%s Falling back to step %d.", cause, step)
+                copies = len(list(self._root.glob(f"damaged_step_{newer}_*")))
+                self.folder(newer).rename(self._root / f"damaged_step_{newer}_{copies}")
+            return progress
+        if damaged:
+            raise UserError(
+                f"{damaged[max(damaged)]} No sound checkpoint is left. Use another run.dir, or "
+                f"move {self._root} away to start again."
+            )
+        return None
+
+    def prune(self, keep_last: int, keep_best: int) -> None:
+        steps = self.steps()
+        scores = {}
+        for step in steps:
+            try:
+                score = _read_state(self.folder(step))["progress"]["score"]
+            except DamagedCheckpointError:
+                continue
+            if score is not None:
+                scores[step] = score
+        best = sorted(scores, key=lambda step: (scores[step], step), reverse=True)[:keep_best]
+        for step in set(steps[:-keep_last]) - set(best):
+            remove_folder(self.folder(step))
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    path = folder / STATE_FILE
+    try:
+        state = read_json(path)
+    except UserError as error:
+        raise DamagedCheckpointError(f"{error}.") from None
+    if isinstance(state, dict):
+        refuse_newer_format(folder, state.get("format_version"))
+        if {"progress", "options", "files"} <= state.keys():
+            return state
+    raise DamagedCheckpointError(f"{path} is damaged.")
+
+
+def _fingerprint(path: Path) -> list[int]:
+    """[size, CRC-32 of both ends]."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        checksum = zlib.crc32(file.read(_CHECKED_BYTES))
+        file.seek(max(file.tell(), size - _CHECKED_BYTES))
+        return [size, zlib.crc32(file.read(), checksum)]

@@ -1,0 +1,66 @@
+"""Showing progress: a live bar on a terminal, plain lines in a log."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger(__name__)
+
+_SHOWN = {"loss": "loss", "reward/mean": "reward", "accuracy": "accuracy", "kl": "kl"}
+_LINE_SECONDS = 10.0  # between plain lines; metrics.jsonl has every step
+
+
+class Display:
+    def __init__(self, label: str, done: int, total: int) -> None:
+        self._first, self._total = done, total
+        self._started = time.monotonic()
+        self._last_line = -_LINE_SECONDS
+        console = Console(stderr=True)
+        self._bar = Progress(
+            TextColumn(label, style="bold", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TextColumn("ETA"),
+            TimeRemainingColumn(compact=True),
+            console=console,
+            disable=not console.is_terminal,
+            speed_estimate_period=3600,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._bar.start()
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        shown = (
+            f"{label} {metrics[name]:.3f}" for name, label in _SHOWN.items() if name in metrics
+        )
+        summary = "  ".join(shown)
+        self._bar.update(self._task, completed=step, description=summary)
+        elapsed = time.monotonic() - self._started
+        due = elapsed - self._last_line >= _LINE_SECONDS or step == self._total
+        if self._bar.disable and due:
+            self._last_line = elapsed
+            left = timedelta(seconds=round(elapsed / (step - self._first) * (self._total - step)))
+            log.info("step %d/%d  %s  ETA %s", step, self._total, summary, left)
+        self.validation(step, metrics)
+
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        scores = [
+            f"{name} {value:.1%}"
+            for name, value in metrics.items()
+            if name.startswith("val/") and name.endswith(("/accuracy", "/silent_accuracy"))
+        ]
+        if scores:
+            log.info("step %d  %s", step, "  ".join(scores))
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,55 @@
+"""Building the parts of a training run, and closing them again."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from omni_rl.core.options import LearnerSetup, LocalSamplerOptions
+from omni_rl.core.protocols import Algo, Loss, Workers
+from omni_rl.core.types import Splits
+from omni_rl.engine.episodes import Episodes
+from omni_rl.engine.feed import Feed, Rows
+from omni_rl.engine.options import TrainOptions
+from omni_rl.engine.policies import TokenChat
+from omni_rl.models.base import Model
+
+GIVEN_REPLIES = {"rollouts": 0, "demonstrations": 1, "pairs": 2}  # per row, by the algo's source
+
+
+@dataclass(frozen=True)
+class Parts:
+    model: Model
+    feed: Feed
+    validation: Mapping[str, Rows]
+    algo: Algo
+    loss: Loss
+    workers: Workers
+    episodes: Episodes
+    loop: asyncio.Runner  # one for the whole run, since environments keep connections on it
+
+
+def build_parts(options: TrainOptions, splits: Splits, model: Model, stack: ExitStack) -> Parts:
+    """`stack` closes them, in the reverse order."""
+    replies = GIVEN_REPLIES[options.algo.source]
+    feed = Feed(Rows(splits.train, model, options.data, replies), options.run.seed)
+    stack.callback(feed.close)
+    validation = {
+        name: Rows(split, model, options.data, replies) for name, split in splits.validation.items()
+    }
+    algo = options.algo.build()
+    loss = options.loss.build(options.algo.kl_in_loss)
+    loop = stack.enter_context(asyncio.Runner())
+    env = options.env.build()
+    stack.callback(lambda: loop.run(env.close()))
+
+    assert isinstance(options.sampler, LocalSamplerOptions)
+    needs_reference = "reference" in loss.needs | options.algo.needs
+    setup = LearnerSetup(model, options.optim, needs_reference, options.run.seed)
+    workers = options.cluster.build(options.learner, options.sampler, setup)
+    stack.callback(workers.close)
+    chat = TokenChat(model, workers.sampler, options.data.max_prompt_tokens)
+    episodes = Episodes(env, chat, options.reward)
+    return Parts(model, feed, validation, algo, loss, workers, episodes, loop)

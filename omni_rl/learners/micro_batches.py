@@ -1,0 +1,73 @@
+"""Cutting a batch into forward passes, and turning one into a loss's input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_rl.core.objective import LossInput
+from omni_rl.core.types import Example, Floats
+from omni_rl.models.head import Scores
+from omni_rl.models.packing import by_prompt
+
+
+def inseparable(examples: Sequence[Example], group: Sequence[int]) -> list[list[int]]:
+    """A group's indices in the smallest pieces that may be parted: pairs, or single examples."""
+    size = 1 if examples[group[0]].chosen is None else 2
+    pieces = [list(group[start : start + size]) for start in range(0, len(group), size)]
+    if size == 2 and any([examples[i].chosen for i in pair] != [True, False] for pair in pieces):
+        raise ValueError(f"Group {examples[group[0]].group} is not in chosen, rejected order.")
+    return pieces
+
+
+def micro_batches(examples: Sequence[Example], budget: int) -> list[list[int]]:
+    """Indices for each pass. A group is split only if it cannot fit in `budget` tokens alone."""
+    batches: list[list[int]] = []
+    room = 0
+    for group in by_prompt(examples):
+        prompt = len(examples[group[0]].prompt)
+        pieces = inseparable(examples, group)
+        sizes = [sum(len(examples[index].continuation) for index in piece) for piece in pieces]
+        if prompt + sum(sizes) > room:
+            batches.append([])
+            room = budget
+        room -= prompt
+        for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
+            if number and size > room:
+                batches.append([])
+                room = budget - prompt
+            batches[-1] += piece
+            room -= size
+    return batches
+
+
+def loss_input(examples: Sequence[Example], scores: Scores) -> LossInput:
+    device = scores.logprobs.device
+
+    def column(values: Sequence[Floats | None]) -> Tensor | None:
+        present = [each for each in values if each is not None]
+        if len(present) < len(values):
+            return None
+        return torch.from_numpy(np.concatenate(present, dtype=np.float32)).to(device)
+
+    lengths = torch.tensor([example.target_count for example in examples])
+    old = column([example.old_logprobs for example in examples])
+    return LossInput(
+        logprobs=scores.logprobs,
+        sequence=torch.repeat_interleave(lengths).to(device),
+        lengths=lengths.to(device),
+        old_logprobs=scores.logprobs.detach() if old is None else old,
+        advantages=column([example.advantages for example in examples]),
+        sampler_logprobs=column([example.sampler_logprobs for example in examples]),
+        reference_logprobs=column([example.reference_logprobs for example in examples]),
+        entropy=scores.entropy,
+    )
+
+
+def per_example(examples: Sequence[Example], logprobs: Tensor) -> list[Floats]:
+    """[N] to one array for each example."""
+    ends = np.cumsum([example.target_count for example in examples])
+    return list(np.split(logprobs.detach().cpu().numpy(), ends[:-1]))

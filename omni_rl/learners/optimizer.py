@@ -1,0 +1,91 @@
+"""AdamW on fp32 copies of the weights, whatever the precision of computation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from omni_rl.core.options import OptimOptions
+
+_STATES = ("step", "exp_avg", "exp_avg_sq")
+
+
+def adamw(weights: list[Tensor], options: OptimOptions) -> torch.optim.AdamW:
+    groups = [
+        {"params": [w for w in weights if w.ndim > 1], "weight_decay": options.weight_decay},
+        {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)
+
+
+class MasterOptimizer:
+    """In bf16, an update of 1e-6 would round away, and so would small micro-batch gradients."""
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], dtype: torch.dtype, options: OptimOptions
+    ) -> None:
+        """Takes the masters from `parameters`, then casts those to `dtype`."""
+        self._parameters = parameters
+        self._max_norm = options.max_grad_norm
+        self.masters: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            master: Tensor = parameter
+            if dtype != torch.float32:
+                master = parameter.detach().to(torch.float32, copy=True)
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            parameter.data = parameter.data.to(dtype)
+            self.masters[name] = master
+        self._adam = adamw(list(self.masters.values()), options)
+
+    def step(self, lr: float) -> float:
+        """Update, unless the gradient is not finite. Returns its norm before clipping."""
+        masters = list(self.masters.values())
+        total = nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
+        if math.isfinite(norm := float(total)):
+            if self._max_norm is not None:
+                nn.utils.clip_grads_with_norm_(masters, self._max_norm, total)
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+            self._adam.step()
+            self.refresh_parameters()
+        self._adam.zero_grad()
+        return norm
+
+    @torch.no_grad()
+    def refresh_parameters(self) -> None:
+        for name, parameter in self._parameters.items():
+            if self.masters[name] is not parameter:
+                parameter.copy_(self.masters[name])
+
+    def state_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Adam's state. A weight that never had a gradient has none."""
+        for name, master in self.masters.items():
+            for kind, tensor in self._adam.state.get(master, {}).items():
+                yield f"{name}.{kind}", tensor
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        self._adam.state.clear()
+        for name, master in self.masters.items():
+            if f"{name}.step" in tensors:
+                self._adam.state[master] = {
+                    kind: tensors[f"{name}.{kind}"].to(master.device, copy=True) for kind in _STATES
+                }
+
+    def to(self, device: torch.device) -> None:
+        for master in self.masters.values():
+            master.data = master.data.to(device)
+        for state in self._adam.state.values():
+            state.update({kind: tensor.to(device) for kind, tensor in state.items()})
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    if master.grad is None:
+        master.grad = parameter.grad.float()
+    else:
+        master.grad += parameter.grad
+    parameter.grad = None

@@ -1,0 +1,113 @@
+"""The learner for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from omni_rl.core.objective import StepResult
+from omni_rl.core.options import LearnerOptions, LearnerSetup
+from omni_rl.core.protocols import Loss, Which
+from omni_rl.core.types import Example, Floats
+from omni_rl.learners.micro_batches import micro_batches, per_example
+from omni_rl.learners.optimizer import MasterOptimizer
+from omni_rl.learners.tally import Tally, Totals, step_result
+from omni_rl.models.merging import is_adapter, merged
+from omni_rl.models.network import Network
+from omni_rl.models.packing import pack
+from omni_rl.models.tensor_files import TensorFiles, write_tensors
+from omni_rl.models.weight_names import file_views
+
+
+class TorchLearner:
+    def __init__(self, options: LearnerOptions, setup: LearnerSetup) -> None:
+        self._options = options
+        self._model = model = setup.model
+        self.network = network = Network(model, model.load_module())
+        if options.lora.rank:
+            from omni_rl.models.lora import add_adapters
+
+            add_adapters(network, options.lora, setup.seed)
+        if options.activation_checkpointing:
+            network.checkpoint_activations()
+        network.to(model.device)
+        trained = {n: p for n, p in network.module.named_parameters() if p.requires_grad}
+        self._optimizer = MasterOptimizer(trained, model.dtype, setup.optim)
+        network.cast(model.dtype)
+        list(network.file_tensors())  # refuses now a model that could not be exported later
+        self._reference = None
+        if setup.needs_reference and not options.lora.rank:
+            self._reference = Network.load(model)
+
+    @torch.no_grad()
+    def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
+        results: dict[int, Floats] = {}
+        with self._network_of(which) as network:
+            for indices in micro_batches(examples, self._options.micro_batch_tokens):
+                batch = [examples[index] for index in indices]
+                scores = network(pack(self._model, batch, network.device))
+                results.update(zip(indices, per_example(batch, scores.logprobs), strict=True))
+        return [results[index] for index in range(len(examples))]
+
+    def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
+        totals = Totals.of(examples, loss)
+        tally = Tally(loss, totals)
+        for indices in micro_batches(examples, self._options.micro_batch_tokens):
+            batch = [examples[index] for index in indices]
+            packed = pack(self._model, batch, self.network.device)
+            tally.add(batch, self.network(packed, "entropy" in loss.needs)).backward()
+        return step_result(tally.sums, totals, self._optimizer.step(lr))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        tensors = dict(self.network.file_tensors())
+        for name, tensor in tensors.items():
+            if not is_adapter(name):
+                yield name, merged(name, tensor, tensors, self._options.lora)
+
+    def save(self, folder: Path) -> None:
+        write_tensors(folder / "weights", self._master_views())
+        if state := list(self._optimizer.state_tensors()):
+            write_tensors(folder / "optimizer", state)
+
+    def load(self, folder: Path) -> None:
+        saved = TensorFiles(folder / "weights")
+        for name, view in self._master_views():
+            view.copy_(saved[name])
+        self._optimizer.refresh_parameters()
+        state = folder / "optimizer"
+        self._optimizer.load_state(TensorFiles(state) if state.exists() else {})
+
+    def sleep(self) -> None:
+        self._move(torch.device("cpu"))
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._move(self._model.device)
+
+    def _move(self, device: torch.device) -> None:
+        self.network.to(device)
+        self._optimizer.to(device)
+        if self._reference is not None:
+            self._reference.to(device)
+
+    def _master_views(self) -> Iterator[tuple[str, Tensor]]:
+        for name, master in self._optimizer.masters.items():
+            yield from file_views(self._model, name, master.detach())
+
+    @contextmanager
+    def _network_of(self, which: Which) -> Iterator[Network]:
+        if which == "policy":
+            yield self.network
+        elif self._options.lora.rank:
+            from omni_rl.models.lora import adapters_off
+
+            with adapters_off(self.network):
+                yield self.network
+        elif self._reference is not None:
+            yield self._reference
+        else:
+            raise ValueError("This learner was built without a reference model.")

@@ -1,0 +1,66 @@
+"""The built-in `loss` choices. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from omni_rl.core.objective import KlPenalty
+from omni_rl.core.options import LossOptions
+from omni_rl.core.protocols import Loss
+
+
+class PolicyGradientOptions(LossOptions):
+    """What the losses on rollouts share."""
+
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The ratio of the new policy to the old is clipped below at 1 - clip_low."""
+    clip_high: PositiveFloat = 0.2
+    """The ratio is clipped above at 1 + clip_high."""
+    average: Literal["tokens", "sequences", "fixed_length"] = "tokens"
+    """Over the batch's tokens; within each sequence, then over them; or with every sequence
+    counted as `fixed_length` tokens."""
+    fixed_length: PositiveInt = 1024
+    """Used when `average` is fixed_length."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of an entropy bonus."""
+    importance_cap: PositiveFloat | None = None
+    """Weight each token by min(learner / sampler probability, cap); null for no weighting."""
+
+
+class ClippedLossOptions(PolicyGradientOptions):
+    """PPO's clipped objective, as GRPO uses it."""
+
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Bound the ratio at this where the advantage is negative; null for no bound."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Each token's own ratio, or its sequence's geometric mean, as in GSPO."""
+
+    def build(self, kl: KlPenalty) -> Loss:
+        from omni_rl.losses.policy_gradient import ClippedLoss
+
+        return ClippedLoss(self, kl)
+
+
+class CispoLossOptions(PolicyGradientOptions):
+    """CISPO: the clipped ratio is a weight without gradient, so that every token still learns."""
+
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The weight is clipped below at 1 - clip_low."""
+
+    def build(self, kl: KlPenalty) -> Loss:
+        from omni_rl.losses.policy_gradient import CispoLoss
+
+        return CispoLoss(self, kl)
+
+
+class NllLossOptions(LossOptions):
+    """The negative log-likelihood of the given reply, per token."""
+
+    source = "demonstrations"
+
+    def build(self, kl: KlPenalty) -> Loss:
+        from omni_rl.losses.nll import NllLoss
+
+        return NllLoss()

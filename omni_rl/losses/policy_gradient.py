@@ -1,0 +1,97 @@
+"""The losses of GRPO and its relatives."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from omni_rl.core.objective import Denominator, KlPenalty, LossInput, LossOutput, Needs
+from omni_rl.losses.options import ClippedLossOptions, PolicyGradientOptions
+
+_MAX_LOG_RATIO = 20.0  # keeps exp finite
+
+
+@dataclass(frozen=True)
+class PolicyGradientLoss(ABC):
+    """A surrogate per token, with the KL term, entropy bonus and sampler correction around it."""
+
+    options: PolicyGradientOptions
+    kl: KlPenalty
+
+    @abstractmethod
+    def surrogate(self, batch: LossInput, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """[N] losses, and [N] flags for the tokens that were clipped."""
+
+    @property
+    def denominator(self) -> Denominator:
+        return "tokens" if self.options.average == "tokens" else "sequences"
+
+    @property
+    def needs(self) -> Needs:
+        needs: Needs = frozenset({"old"})
+        if self.kl.coef:
+            needs |= {"reference"}
+        if self.options.entropy_coef:
+            needs |= {"entropy"}
+        return needs
+
+    def __call__(self, batch: LossInput) -> LossOutput:
+        assert batch.advantages is not None
+        losses, clipped = self.surrogate(batch, batch.advantages)
+        logged = {"clip_fraction": clipped.float()}
+        if self.options.importance_cap is not None:
+            assert batch.sampler_logprobs is not None
+            gap = batch.old_logprobs - batch.sampler_logprobs
+            logged["importance_weight"] = gap.exp().clamp(max=self.options.importance_cap)
+            losses = losses * logged["importance_weight"]
+        if self.kl.coef:
+            assert batch.reference_logprobs is not None
+            logged["kl"] = self.kl.estimate(batch.reference_logprobs - batch.logprobs)
+            # Equal to 1. Its gradient accounts for the tokens having been drawn from the policy,
+            # which makes k1 and k3 give the gradient of the true KL. k2 does so without it.
+            drawn = (batch.logprobs - batch.logprobs.detach()).exp()
+            losses = losses + self.kl.coef * logged["kl"] * (
+                1 if self.kl.estimator == "k2" else drawn
+            )
+        if batch.entropy is not None:
+            logged["entropy"] = batch.entropy
+            losses = losses - self.options.entropy_coef * batch.entropy
+        sums = {name: self._add_up(batch, values) for name, values in logged.items()}
+        total = self._add_up(batch, losses)
+        if self.options.average == "fixed_length":
+            total = losses.sum() / self.options.fixed_length
+        return LossOutput(total, sums)
+
+    def _add_up(self, batch: LossInput, values: Tensor) -> Tensor:
+        return (values if self.denominator == "tokens" else batch.sequence_means(values)).sum()
+
+    def _ratios(self, log_ratios: Tensor) -> tuple[Tensor, Tensor]:
+        """The ratio, and the clipped ratio."""
+        ratio = log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+        return ratio, ratio.clamp(1 - self.options.clip_low, 1 + self.options.clip_high)
+
+
+@dataclass(frozen=True)
+class ClippedLoss(PolicyGradientLoss):
+    options: ClippedLossOptions
+
+    def surrogate(self, batch: LossInput, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        log_ratios = batch.logprobs - batch.old_logprobs
+        if self.options.ratio == "sequence":
+            log_ratios = batch.sequence_means(log_ratios)[batch.sequence]
+        ratio, clipped_ratio = self._ratios(log_ratios)
+        plain = -advantages * ratio
+        losses = torch.maximum(plain, -advantages * clipped_ratio)
+        if self.options.dual_clip is not None:
+            bounded = torch.minimum(losses, -advantages * self.options.dual_clip)
+            losses = torch.where(advantages < 0, bounded, losses)
+        return losses, losses != plain
+
+
+class CispoLoss(PolicyGradientLoss):
+    def surrogate(self, batch: LossInput, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        ratio, weight = self._ratios(batch.logprobs.detach() - batch.old_logprobs)
+        return -weight * advantages * batch.logprobs, weight != ratio

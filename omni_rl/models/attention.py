@@ -1,0 +1,131 @@
+"""Attention over packed groups: each prompt once, then its continuations."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from transformers import AttentionInterface
+
+from omni_rl.core.errors import UserError
+
+ATTENTION_NAME = "omni_rl_packed"
+
+# Segments share a kernel call if they are both short, or their lengths are within this factor.
+_SHORT = 32
+_LENGTH_FACTOR = 1.25
+
+
+class Layout:
+    """Says which tokens of a row see which. The decoder passes it down to every layer."""
+
+    longest: int  # tokens in the longest sequence
+    layers_run = 0
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """[T, heads, d] from `query` [T, heads, d] and `key`, `value` [T, kv heads, d]."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Segments that are attended in one call, padded on the right, where causality hides it."""
+
+    segments: int
+    queries: int  # per segment
+    keys: int  # per segment: the prompt's, then its own
+    bias: Tensor | None  # None for prompts, which are plainly causal
+
+
+class PackedLayout(Layout):
+    """A prompt is causal; a continuation sees its prompt and itself under one softmax.
+
+    `groups` gives each group's prompt length and continuation lengths, in row order.
+    """
+
+    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
+        # (prompt length, length class) -> [(prompt start, own start, own length)]
+        alike: dict[tuple[int, int], list[tuple[int, int, int]]] = defaultdict(list)
+        total = 0
+        for prompt, continuations in groups:
+            start = total
+            for seen, length in [(0, prompt), *((prompt, length) for length in continuations)]:
+                if length:
+                    size_class = math.ceil(math.log(max(length, _SHORT), _LENGTH_FACTOR))
+                    alike[seen, size_class].append((start, total, length))
+                total += length
+        self.longest = max(prompt + max(lengths, default=0) for prompt, lengths in groups)
+
+        self._blocks: list[_Block] = []
+        queries, keys, real = [], [], []
+        for (seen, _), segments in alike.items():
+            prompt_starts, starts, lengths = np.array(segments).T[:, :, None]
+            steps = np.arange(lengths.max())
+            own = starts + np.minimum(steps, lengths - 1)  # [segments, longest]
+            queries.append(own.ravel())
+            keys.append(np.hstack([prompt_starts + np.arange(seen), own]).ravel())
+            real.append((steps < lengths).ravel())
+            # Made here: creating a bias during a checkpointed forward pass can raise.
+            bias = causal_lower_right(len(steps), seen + len(steps)) if seen else None
+            self._blocks.append(_Block(len(segments), len(steps), seen + len(steps), bias))
+        query_order, is_real = np.concatenate(queries), np.concatenate(real)
+        row_order = np.empty(total, dtype=np.int64)
+        row_order[query_order[is_real]] = np.flatnonzero(is_real)
+        self._query_order = torch.from_numpy(query_order).to(device)
+        self._key_order = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._row_order = torch.from_numpy(row_order).to(device)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query_sizes = [block.segments * block.queries for block in self._blocks]
+        key_sizes = [block.segments * block.keys for block in self._blocks]
+        outputs = []
+        for block, *tensors in zip(
+            self._blocks,
+            query.index_select(0, self._query_order).split(query_sizes),
+            key.index_select(0, self._key_order).split(key_sizes),
+            value.index_select(0, self._key_order).split(key_sizes),
+            strict=True,
+        ):
+            q, k, v = (t.unflatten(0, (block.segments, -1)).transpose(1, 2) for t in tensors)
+            output = F.scaled_dot_product_attention(
+                q, k, v, block.bias, is_causal=block.bias is None, scale=scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._row_order)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """transformers' side of a layout. Its tensors are [1, heads, T, d]."""
+    if layout is None or others.get("s_aux") is not None:
+        raise UserError(f"{type(module).__name__} cannot run packed groups.")
+    if sliding_window and layout.longest > sliding_window:
+        raise UserError(
+            f"A sequence of {layout.longest} tokens is longer than this model's sliding window of "
+            f"{sliding_window}. Lower data.max_prompt_tokens or sampler.max_new_tokens."
+        )
+    layout.layers_run += 1
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    layer: Any = module.layer_idx
+    return layout.attend(layer, q, k, v, scaling or query.shape[-1] ** -0.5)[None], None
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)

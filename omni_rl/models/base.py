@@ -1,0 +1,262 @@
+"""What every model family offers. A family holds no weights."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from cachetools import LRUCache
+from torch import Tensor, nn
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.files import read_json
+from omni_rl.core.hub import locate
+from omni_rl.core.options import ModelOptions
+from omni_rl.core.types import Floats, Media, MediaSpan, Message, Prompt
+from omni_rl.models.attention import ATTENTION_NAME
+from omni_rl.models.chat import ChatFormat
+from omni_rl.models.tensor_files import TensorFiles
+
+MEDIA_CACHE_BYTES = 256 << 20  # this step's clips and the next one's
+
+
+@dataclass(eq=False)
+class Prepared:
+    """A clip or picture, decoded once for the sampler, the learner and the reference alike."""
+
+    ids: tuple[int, ...]  # the tokens that replace the template's one placeholder
+    positions: Floats  # [3, len(ids)], counted from the first token's place
+    advance: float  # the place of the token after them
+    waveform: Floats | None = None  # 16 kHz mono, padded as the family needs
+    mel: Tensor | None = None  # [bins, frames], filled in on first use
+
+    @property
+    def size(self) -> int:
+        """Bytes, allowing for the mel."""
+        return self.positions.nbytes + (0 if self.waveform is None else 2 * self.waveform.nbytes)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A tower's output for one clip or picture."""
+
+    offsets: Tensor  # [n], the tokens of `Prepared.ids` that the values replace
+    values: Tensor  # [n, width]
+
+
+class Model(ABC):
+    """A model's config, tokenizer and media handling. It pickles as its options."""
+
+    name_prefix = ""  # what the files put before the network's parameter names
+    placeholders: Mapping[str, int] = {}  # by kind of media
+    banned_ids: tuple[int, ...] = ()  # media markers, which a reply must never hold
+
+    def __init__(self, options: ModelOptions, folder: Path) -> None:
+        self.options = options
+        self.folder = folder
+        with quiet_transformers():
+            try:
+                self.config = transformers.AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False
+                )
+            except (OSError, ValueError, KeyError) as error:
+                cause = str(error).splitlines()[0]
+                raise UserError(f"{folder / 'config.json'} is not supported: {cause}") from None
+            self.chat = ChatFormat(folder)
+        self.text_config = self.config.get_text_config()
+        self._prepared = LRUCache[Media, Prepared](MEDIA_CACHE_BYTES, lambda item: item.size)
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
+        return self.options.build, ()
+
+    # What a family defines.
+
+    @property
+    @abstractmethod
+    def network_class(self) -> Any:
+        """The transformers class that is trained."""
+
+    @property
+    def network_config(self) -> Any:
+        return self.config
+
+    def decoder(self, module: Any) -> nn.Module:
+        """The language model inside `module`, without its head."""
+        return module.base_model
+
+    def parts(self, module: Any) -> Mapping[str, Sequence[nn.Module]]:
+        """The submodules that each `model.freeze` name stands for."""
+        routers = [part for name, part in module.named_modules() if name.endswith("mlp.gate")]
+        return {"router": routers}
+
+    def decode_media(self, media: Media, max_seconds: float | None) -> Prepared:
+        raise BadRowError(
+            f"it has {media.kind}, which this model ({self.config.model_type}) cannot take. "
+            "Choose an Omni model."
+        )
+
+    def encode_media(self, module: Any, media: Sequence[Media]) -> list[Encoded]:
+        """Run the towers of `module`, once for each item."""
+        raise NotImplementedError
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """[3, T] to what the decoder takes."""
+        return positions[:1].long()
+
+    # Rendering.
+
+    def prepare(self, media: Media, max_seconds: float | None = None) -> Prepared:
+        """`decode_media`, through a bounded cache that threads share."""
+        with self._lock:
+            prepared = self._prepared.get(media)
+        if prepared is None:
+            prepared = self.decode_media(media, max_seconds)
+            if prepared.size <= MEDIA_CACHE_BYTES:
+                with self._lock:
+                    self._prepared[media] = prepared
+        return prepared
+
+    def render(
+        self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
+    ) -> Prompt:
+        """The prompt for the next reply. Earlier replies keep the ids that were sampled."""
+        for index in reversed(range(len(messages))):
+            if turn := messages[index].turn:
+                rest = self.chat.ids_after(messages, index, settings)
+                if turn.ids[-1] == rest[0] == self.chat.end_of_turn:
+                    rest = rest[1:]
+                return turn.prompt + Prompt(turn.ids) + self._expand(rest, messages[index + 1 :])
+        return self._expand(self.chat.prompt_ids(messages, settings), messages)
+
+    def _expand(self, ids: Sequence[int], messages: Sequence[Message]) -> Prompt:
+        items = [(media, self.prepare(media)) for message in messages for media in message.media]
+        markers = set(self.placeholders.values())
+        places = [index for index, token in enumerate(ids) if token in markers]
+        if len(places) != len(items):
+            raise BadRowError(
+                f"the model's chat template has {len(places)} places for {len(items)} media."
+            )
+        prompt, start = Prompt(()), 0
+        for place, (media, prepared) in zip(places, items, strict=True):
+            span = MediaSpan(media, place - start, len(prepared.ids))
+            prompt += Prompt((*ids[start:place], *prepared.ids), (span,))
+            start = place + 1
+        return prompt + Prompt(tuple(ids[start:]))
+
+    def collapse(self, prompt: Prompt) -> list[int]:
+        """The prompt's ids with one placeholder per clip, as the template wrote them."""
+        ids = list(prompt.ids)
+        for span in reversed(prompt.spans):
+            ids[span.offset : span.offset + span.length] = [self.placeholders[span.media.kind]]
+        return ids
+
+    def positions(self, prompt: Prompt, start: float = 0.0) -> tuple[Floats, float]:
+        """M-RoPE positions [3, len(prompt)], and the position of the token that follows."""
+        positions = np.empty((3, len(prompt)), dtype=np.float32)
+        done = 0
+        for span in prompt.spans:
+            prepared = self.prepare(span.media)
+            positions[:, done : span.offset] = start + np.arange(span.offset - done)
+            start += span.offset - done
+            done = span.offset + span.length
+            positions[:, span.offset : done] = start + prepared.positions
+            start += prepared.advance
+        positions[:, done:] = start + np.arange(len(prompt) - done)
+        return positions, start + len(prompt) - done
+
+    def silenced(self, prompt: Prompt) -> Prompt:
+        spans = (replace(span, media=replace(span.media, silenced=True)) for span in prompt.spans)
+        return replace(prompt, spans=tuple(spans))
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        file = self.folder / "generation_config.json"
+        listed = read_json(file).get("eos_token_id") if file.is_file() else None
+        ids = [self.chat.end_of_turn, self.chat.tokenizer.eos_token_id]
+        ids += listed if isinstance(listed, list) else [listed]
+        return tuple(sorted({id for id in ids if id is not None}))
+
+    @property
+    def context_length(self) -> int:
+        return int(self.text_config.max_position_embeddings)
+
+    # Weights. The device is looked up in the process that asks, which may not be the driver.
+
+    @property
+    def device(self) -> torch.device:
+        if self.options.device == "cuda" and not torch.cuda.is_available():
+            raise UserError("model.device=cuda, but torch finds no GPU. Use model.device=cpu.")
+        if self.options.device != "cpu" and torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.options.dtype == "auto":
+            return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        return torch.bfloat16 if self.options.dtype == "bfloat16" else torch.float32
+
+    @property
+    def expert_count(self) -> int:
+        """Experts per layer; 0 in a dense model."""
+        names = ("num_experts", "num_local_experts")
+        return next((n for name in names if (n := getattr(self.text_config, name, 0))), 0)
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        """The base model's tensors. The first use fetches them."""
+        if not any(self.folder.glob("*.safetensors")) or not TensorFiles.complete(self.folder):
+            # spk_dict.pt is never read, but the full Qwen2.5-Omni class needs it in an export.
+            locate(self.options.path or str(self.folder), "model", ("*.safetensors", "spk_dict.pt"))
+        return TensorFiles(self.folder)
+
+    def empty_module(self) -> Any:
+        """The network's transformers module on the meta device."""
+        with quiet_transformers(), torch.device("meta"):
+            return self.network_class._from_config(self.network_config)
+
+    def load_module(self) -> Any:
+        """The network's transformers module on the CPU, in the precision of its files."""
+        stored = self.files.main_dtype(self.name_prefix)
+        with quiet_transformers():
+            module, report = self.network_class.from_pretrained(
+                self.folder,
+                config=self.network_config,
+                dtype=stored,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"The files in {self.folder} lack {len(missing)} tensors, such as {missing[0]}."
+            )
+        return module
+
+    def use_packed_attention(self, module: Any) -> None:
+        # The towers keep their own attention.
+        self.decoder(module).set_attn_implementation(ATTENTION_NAME)  # type: ignore[operator]
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide progress bars, and warnings about the talker, which is never loaded."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,133 @@
+"""Messages to token ids, through the model's own chat template."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.files import read_json
+from omni_rl.core.types import Message
+
+# Random, so that no text can contain them. Neither reaches a token.
+_BREAK = secrets.token_hex(8)  # put inside a special token's spelling to keep it text
+_REPLY = secrets.token_hex(8)  # stands for a reply whose ids are already known
+
+
+class ChatFormat:
+    """A tokenizer and a template. Only the template can produce special tokens."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
+        self._template = self._find_template(folder)
+        added = self.tokenizer.added_tokens_decoder
+        self._special_ids = {token.content: id for id, token in added.items() if token.special}
+        spellings = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._backend = self.tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._plain = Tokenizer.from_str(self._backend.to_str())
+        self._plain.encode_special_tokens = True
+        self.end_of_turn = self._find_end_of_turn()
+
+    def prompt_ids(
+        self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The conversation up to the next reply, with one placeholder per clip.
+
+        `settings` are the template's variables, such as `tools` and `enable_thinking`.
+        """
+        return self._encode(self._render(messages, settings))
+
+    def ids_after(
+        self, messages: Sequence[Message], reply: int, settings: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """What follows the text of `messages[reply]`, starting with its end-of-turn token."""
+        marked = [*messages[:reply], Message("assistant", (_REPLY,)), *messages[reply + 1 :]]
+        _, found, rest = self._render(marked, settings).partition(_REPLY)
+        if not found:
+            raise UserError("This model's chat template leaves out the assistant's replies.")
+        return self._encode(rest)
+
+    def reply_ids(self, text: str) -> tuple[int, ...]:
+        """A given reply. It bypasses the template, which may drop a think block."""
+        return (*self._plain.encode(text, add_special_tokens=False).ids, self.end_of_turn)
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not special))
+
+    def _render(self, messages: Sequence[Message], settings: Mapping[str, Any] | None) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    [self._escape(_template_message(message)) for message in messages],
+                    chat_template=self._template,
+                    add_generation_prompt=True,
+                    tokenize=False,
+                    **self._escape(settings or {}),
+                )
+            )
+        except jinja2.TemplateError as error:
+            raise BadRowError(f"the model's chat template refuses the messages: {error}") from None
+
+    def _escape(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self._special.sub(lambda found: _BREAK.join(found[0]), value)
+            case Mapping():
+                return {self._escape(key): self._escape(item) for key, item in value.items()}
+            case list() | tuple():
+                return [self._escape(item) for item in value]
+        return value
+
+    def _encode(self, rendered: str) -> list[int]:
+        if _BREAK not in rendered:
+            return list(self._backend.encode(rendered, add_special_tokens=False).ids)
+        ids: list[int] = []
+        for piece in self._special.split(rendered):
+            if piece in self._special_ids:
+                ids.append(self._special_ids[piece])
+            else:
+                ids += self._plain.encode(piece.replace(_BREAK, ""), add_special_tokens=False).ids
+        return ids
+
+    def _find_template(self, folder: Path) -> str:
+        if (file := folder / "chat_template.json").is_file():
+            return str(read_json(file)["chat_template"])
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"The model in {folder} has no chat template. Use an instruction-tuned model, or "
+                "put a chat_template.jinja beside its config.json."
+            )
+        return str(self.tokenizer.get_chat_template())
+
+    def _find_end_of_turn(self) -> int:
+        chat = [Message("user", ("a",)), Message("assistant", ("b",)), Message("user", ("c",))]
+        first = self.ids_after(chat, 1)[0]
+        return first if first in self._special_ids.values() else int(self.tokenizer.eos_token_id)
+
+
+def _template_message(message: Message) -> dict[str, Any]:
+    if not message.media:
+        return {"role": message.role, "content": message.text}
+    content: list[dict[str, str]] = []
+    # Adjacent texts are joined first, or two halves could spell a special token.
+    for is_text, parts in groupby(message.parts, key=lambda part: isinstance(part, str)):
+        run = Message(message.role, tuple(parts))
+        if is_text:
+            content.append({"type": "text", "text": run.text})
+        else:
+            content += [{"type": media.kind} for media in run.media]
+    return {"role": message.role, "content": content}

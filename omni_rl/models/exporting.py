@@ -1,0 +1,102 @@
+"""Writing trained tensors in the base model's own layout, or as a peft adapter."""
+
+from __future__ import annotations
+
+import filecmp
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from omni_rl.core.errors import OmniError, UserError
+from omni_rl.core.options import LoraOptions
+from omni_rl.models.base import Model
+from omni_rl.models.merging import is_adapter, merged
+from omni_rl.models.tensor_files import write_shard
+
+# Other copies of the base weights would shadow the trained ones.
+_NOT_COPIED = re.compile(
+    r"\..*|omni_rl_export\.json|.*\.(safetensors|bin|bin\.index\.json|pth|h5|msgpack|onnx|gguf)"
+)
+
+
+def write_model(
+    folder: Path, base: Model, trained: Mapping[str, Tensor], lora: LoraOptions
+) -> None:
+    """The base's files, names and dtypes, one shard in memory at a time."""
+    _check_fit(base, trained)
+    twins = _tied_names(base)
+    for path, names in base.files.shards.items():
+        shard = {}
+        for name in names:
+            tensor = base.files[name]
+            if (source := twins.get(name, name)) in trained:
+                tensor = trained[source].to(tensor.dtype, copy=True)
+            shard[name] = merged(name, tensor, trained, lora)
+        _write_verified(folder / path.name, shard)
+    for path in base.folder.iterdir():
+        if path.is_file() and not _NOT_COPIED.fullmatch(path.name):
+            shutil.copyfile(path, folder / path.name)
+            if not filecmp.cmp(path, folder / path.name, shallow=False):
+                raise OmniError(f"The copy of {path} differs from it.")
+
+
+def write_adapter(
+    folder: Path, base: Model, trained: Mapping[str, Tensor], lora: LoraOptions
+) -> None:
+    """An adapter for the base model's own class, which is also the form that vLLM applies.
+
+    For an Omni model, thinker/ holds the same adapter for the thinker class alone.
+    """
+    from peft import LoraConfig
+
+    _check_fit(base, trained)
+    places = {folder: ""}
+    if base.name_prefix:
+        places[folder / base.name_prefix.rstrip(".")] = base.name_prefix
+    for place, dropped in places.items():
+        tensors = {name.removeprefix(dropped): trained[name] for name in trained}
+        layers = sorted({name.rpartition(".lora_")[0] for name in tensors})
+        config = LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            # A pattern, since peft matches a list by suffix, and the talker's layers end alike.
+            target_modules="|".join(map(re.escape, layers)),
+            base_model_name_or_path=base.options.path or str(base.folder),
+        )
+        config.save_pretrained(str(place))
+        named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+        _write_verified(place / "adapter_model.safetensors", named)
+
+
+def _check_fit(base: Model, trained: Mapping[str, Tensor]) -> None:
+    """Every trained tensor must have its place, or the export would quietly be the base model."""
+    for name in trained:
+        place = f"{name.rpartition('.lora_')[0]}.weight" if is_adapter(name) else name
+        if place not in base.files:
+            raise UserError(f"{base.folder} has no {place}: it is not this run's base model.")
+
+
+def _tied_names(base: Model) -> dict[str, str]:
+    """A tied head is trained under the embedding's name, and some files hold both."""
+    if not getattr(base.network_config, "tie_word_embeddings", False):
+        return {}
+    prefix = base.name_prefix
+    return {f"{prefix}lm_head.weight": f"{prefix}model.embed_tokens.weight"}
+
+
+def _write_verified(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_shard(path, tensors)
+    with safe_open(path, "pt") as written:
+        for name, tensor in tensors.items():
+            found = written.get_tensor(name)
+            if found.shape != tensor.shape or not torch.equal(_bits(found), _bits(tensor)):
+                raise OmniError(f"{name} in {path} is not what was written.")
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)

@@ -1,0 +1,63 @@
+"""From hidden states to log-probabilities, without ever holding all the logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from omni_rl.models.packing import Targets
+
+CHUNK_LOGITS = 1 << 26  # 256 MB of fp32: 441 tokens at Qwen's vocabulary
+_BANNED = -1e4  # its probability is exactly 0, and unlike -inf it keeps the entropy finite
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # [N], fp32
+    entropy: Tensor | None = None  # [N], nats
+
+
+def log_distribution(
+    logits: Tensor, temperatures: Tensor, banned: Sequence[int] | Tensor, sampled: Tensor
+) -> Tensor:
+    """[N, vocabulary] in fp32: the one definition that samplers and learners share.
+
+    `banned` applies in the rows where `sampled` [N] is true.
+    """
+    scaled = logits.float() / temperatures[:, None]
+    if len(banned):
+        columns = torch.as_tensor(banned, device=logits.device)
+        scaled.index_add_(1, columns, (sampled * _BANNED)[:, None].expand(-1, len(banned)))
+    return scaled.log_softmax(dim=-1)
+
+
+def score_targets(
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Targets,
+    *,
+    vocabulary: int,
+    banned: Sequence[int] | Tensor,
+    entropy: bool = False,
+) -> Scores:
+    """`states` is [N, width]. With several chunks, backward computes each one's logits again."""
+
+    def score(states: Tensor, ids: Tensor, temperatures: Tensor, sampled: Tensor) -> Tensor:
+        logprobs = log_distribution(head(states), temperatures, banned, sampled)
+        picked = logprobs.gather(1, ids[:, None])
+        if not entropy:
+            return picked
+        return torch.cat([picked, -(logprobs.exp() * logprobs).sum(1, keepdim=True)], dim=1)
+
+    rows = max(1, CHUNK_LOGITS // vocabulary)
+    columns = (states, targets.ids, targets.temperatures, targets.sampled)
+    chunks = list(zip(*(column.split(rows) for column in columns), strict=True))
+    if len(chunks) > 1 and torch.is_grad_enabled():
+        scores = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+    else:
+        scores = torch.cat([score(*chunk) for chunk in chunks])
+    return Scores(scores[:, 0], scores[:, 1] if entropy else None)

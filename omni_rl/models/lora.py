@@ -1,0 +1,53 @@
+"""Low-rank adapters, through peft."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.options import LoraOptions
+from omni_rl.models.network import Network
+
+
+def add_adapters(network: Network, options: LoraOptions, seed: int) -> None:
+    """Adapt the linear layers and freeze all else. Fused experts and routers get no adapter."""
+    model, module = network.model, network.module
+    parts = model.parts(module)
+    roots = [model.decoder(module)]
+    if options.audio:
+        if "audio" not in parts or "audio" in model.options.freeze:
+            raise UserError(
+                "learner.lora.audio=true needs an audio tower that is not in model.freeze."
+            )
+        roots += parts["audio"]
+    layers = {layer for root in roots for layer in root.modules()} - set(parts["router"])
+    targets = [
+        name
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear) and layer in layers
+    ]
+    if not targets:
+        raise UserError(f"{type(module).__name__} has no linear layers for learner.lora to adapt.")
+    config = LoraConfig(r=options.rank, lora_alpha=options.alpha, target_modules=targets)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        inject_adapter_in_model(config, module)
+
+
+@contextmanager
+def adapters_off(network: Network) -> Iterator[None]:
+    """Inside the block, the network is the base model."""
+    layers = [layer for layer in network.modules() if isinstance(layer, LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)

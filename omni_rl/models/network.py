@@ -1,0 +1,103 @@
+"""A model with its weights, run on packed rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.types import MediaSpan
+from omni_rl.models.attention import Layout
+from omni_rl.models.base import Encoded, Model
+from omni_rl.models.head import Scores, score_targets
+from omni_rl.models.packing import PackedBatch, Row
+from omni_rl.models.weight_names import file_views
+
+
+class Network(nn.Module):
+    """Wraps the transformers module. It stays in eval mode: dropout would bias policy ratios."""
+
+    def __init__(self, model: Model, module: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.module = module
+        model.use_packed_attention(module)
+        self.eval()
+        parts = model.parts(module)
+        for name in model.options.freeze:
+            for part in parts.get(name, ()):
+                part.requires_grad_(False)
+
+    @classmethod
+    def load(cls, model: Model) -> Network:
+        """The base weights, ready to compute but not to train."""
+        network = cls(model, model.load_module()).requires_grad_(False)
+        network.cast(model.dtype)
+        return network.to(model.device)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Cast the parameters alone: rotary frequencies must stay in fp32."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype)
+
+    def checkpoint_activations(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.gradient_checkpointing = True
+                layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+                layer.training = True  # the layer alone, so its dropouts stay off
+
+    def file_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Views of the parameters, named as in the base model's files."""
+        for name, parameter in self.module.named_parameters():
+            yield from file_views(self.model, name, parameter.detach())
+
+    def forward(self, batch: PackedBatch, entropy: bool = False) -> Scores:
+        states = self.hidden_states(batch.row, batch.layout)
+        return score_targets(
+            self.module.get_output_embeddings(),
+            states.index_select(0, batch.targets.predictors),
+            batch.targets,
+            vocabulary=self.model.text_config.vocab_size,
+            banned=self.model.banned_ids,
+            entropy=entropy,
+        )
+
+    def hidden_states(self, row: Row, layout: Layout) -> Tensor:
+        """[T, width]."""
+        embeddings = self.module.get_input_embeddings()(row.ids)
+        if row.spans:
+            media = encode_spans(self.model, self.module, row.spans)
+            places = media.offsets.to(embeddings.device)
+            embeddings = embeddings.index_copy(0, places, media.values.to(embeddings.dtype))
+        layout.layers_run = 0
+        output = self.model.decoder(self.module)(
+            inputs_embeds=embeddings[None],
+            position_ids=self.model.position_ids(row.positions),
+            use_cache=False,
+            layout=layout,
+        )
+        # Any other attention would ignore the layout and let sequences see each other.
+        if layout.layers_run != self.model.text_config.num_hidden_layers:
+            raise UserError(f"{type(self.module).__name__} cannot run packed groups.")
+        return output.last_hidden_state.squeeze(0)
+
+
+def encode_spans(model: Model, towers: Any, spans: Sequence[MediaSpan]) -> Encoded:
+    """The features of a row's media, with offsets into the row. Each item is encoded once."""
+    distinct = list(dict.fromkeys(span.media for span in spans))
+    encoded = dict(zip(distinct, model.encode_media(towers, distinct), strict=True))
+    return Encoded(
+        torch.cat([encoded[span.media].offsets + span.offset for span in spans]),
+        torch.cat([encoded[span.media].values for span in spans]),
+    )

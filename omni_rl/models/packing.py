@@ -1,0 +1,102 @@
+"""Laying examples out as rows: each group's prompt once, then its continuations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_rl.core.types import Example, MediaSpan, Prompt
+from omni_rl.models.attention import PackedLayout
+from omni_rl.models.base import Model
+
+
+@dataclass(frozen=True)
+class Row:
+    """T tokens for one pass of the decoder."""
+
+    ids: Tensor  # [T]
+    positions: Tensor  # [3, T]
+    spans: tuple[MediaSpan, ...] = ()  # offsets count from the start of the row
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The N tokens to score, in the order of the examples."""
+
+    predictors: Tensor  # [N], the place in the row whose state predicts each
+    ids: Tensor  # [N]
+    temperatures: Tensor  # [N]
+    sampled: Tensor  # [N], true where the sampler's banned tokens apply
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    row: Row
+    layout: PackedLayout
+    targets: Targets
+
+
+def by_prompt(examples: Sequence[Example]) -> list[list[int]]:
+    """The indices of the examples that share a group and a prompt, in order of first sight."""
+    groups: dict[tuple[str, Prompt], list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault((example.group, example.prompt), []).append(index)
+    return list(groups.values())
+
+
+def make_row(model: Model, segments: Sequence[tuple[Prompt, float]], device: torch.device) -> Row:
+    """Join segments, each with the position of its first token."""
+    ids: list[int] = []
+    spans: list[MediaSpan] = []
+    for segment, _ in segments:
+        spans += [replace(span, offset=span.offset + len(ids)) for span in segment.spans]
+        ids += segment.ids
+    positions = np.hstack([model.positions(segment, start)[0] for segment, start in segments])
+    return Row(
+        torch.from_numpy(np.array(ids)).to(device),
+        torch.from_numpy(positions).to(device),
+        tuple(spans),
+    )
+
+
+def pack(
+    model: Model, examples: Sequence[Example], device: torch.device, multiple: int = 1
+) -> PackedBatch:
+    """One row for all of `examples`, filled up to a multiple of `multiple` tokens."""
+    segments: list[tuple[Prompt, float]] = []
+    groups: list[tuple[int, list[int]]] = []
+    predictors = {}
+    length = 0
+    for members in by_prompt(examples):
+        prompt = examples[members[0]].prompt
+        _, start = model.positions(prompt)
+        segments.append((prompt, 0.0))
+        groups.append((len(prompt), []))
+        length += len(prompt)
+        prompt_end = length - 1
+        for index in members:
+            example = examples[index]
+            # The last token predicts nothing, and the prompt's last state predicts the first.
+            inputs = replace(example.continuation, ids=example.continuation.ids[:-1])
+            places = np.append(prompt_end, length + np.arange(len(inputs)))
+            predictors[index] = places[np.array(example.mask)]
+            segments.append((inputs, start))
+            groups[-1][1].append(len(inputs))
+            length += len(inputs)
+    if filler := -length % multiple:
+        segments.append((Prompt((model.chat.end_of_turn,) * filler), 0.0))
+        groups.append((filler, []))
+
+    counts = [example.target_count for example in examples]
+    columns = (
+        np.concatenate([predictors[index] for index in range(len(examples))]),
+        np.concatenate([np.array(e.continuation.ids)[np.array(e.mask)] for e in examples]),
+        np.repeat([e.temperature or 1.0 for e in examples], counts).astype(np.float32),
+        np.repeat([e.temperature is not None for e in examples], counts),
+    )
+    targets = Targets(*(torch.from_numpy(column).to(device) for column in columns))
+    return PackedBatch(make_row(model, segments, device), PackedLayout(groups, device), targets)

@@ -1,0 +1,39 @@
+"""From a network's parameter names to the names in the base model's files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from omni_rl.core.errors import UserError
+from omni_rl.models.base import Model
+
+
+def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that the files hold for one parameter, as views of it.
+
+    Experts are fused in memory and apart on disk. An adapter is named after the layer it adapts.
+    """
+    name = model.name_prefix + name.replace(".base_layer", "").replace(".default.", ".")
+    stem, _, leaf = name.rpartition(".")
+    # Some causal LMs were saved without their outer module's name.
+    inner = name.partition(".")[2]
+    if _adapted(name) in model.files:
+        yield name, tensor
+    elif _adapted(inner) in model.files:
+        yield inner, tensor
+    elif stem.endswith(".experts") and f"{stem}.0.down_proj.weight" in model.files:
+        kinds = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for expert, matrix in enumerate(tensor.unbind()):
+            for kind, rows in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                yield f"{stem}.{expert}.{kind}.weight", rows
+    else:
+        raise UserError(
+            f"The files in {model.folder} do not hold {name} under that name, so training could "
+            "not be exported in their layout. This model is not supported."
+        )
+
+
+def _adapted(name: str) -> str:
+    return name.replace(".lora_A.", ".").replace(".lora_B.", ".")

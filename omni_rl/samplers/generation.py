@@ -1,0 +1,127 @@
+"""Generating one batch: each prompt is encoded and prefilled once, whatever its group's size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_rl.core.errors import OmniError
+from omni_rl.core.types import Prompt, SamplingParams, Turn
+from omni_rl.models.decoding import DecodeLayout, PrefillLayout
+from omni_rl.models.head import log_distribution
+from omni_rl.models.network import Network
+from omni_rl.models.packing import Row, make_row
+from omni_rl.samplers.draws import draw_tokens
+
+_PREFILL_TOKENS = 4096  # per pass
+_DROP_SHARE = 0.2  # finished sequences leave the cache once they are this share of it
+_GPU_STEPS = 8  # tokens between looks at the results, each of which waits for the GPU
+
+
+class Generation:
+    """Call `step` while `live`. Tensors with N rows cover the sequences still in the cache."""
+
+    @torch.no_grad()
+    def __init__(
+        self, network: Network, requests: Sequence[tuple[Prompt, SamplingParams]], version: int
+    ) -> None:
+        self._network, self._requests, self._version = network, requests, version
+        model, device = network.model, network.device
+        prompts = {prompt: None for prompt, _ in requests}
+        numbers = {prompt: number for number, prompt in enumerate(prompts)}
+        owners = [numbers[prompt] for prompt, _ in requests]
+        kept: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        states = torch.cat([self._prefill(chunk, kept) for chunk in _chunks(list(prompts))])
+        self._layout = DecodeLayout(kept, owners)
+
+        params = [params for _, params in requests]
+        longest = max(each.max_new_tokens for each in params)
+        uniforms = np.stack([np.random.default_rng(each.seed).random(longest) for each in params])
+        starts = [model.positions(prompt)[1] for prompt in prompts]
+        self._states = states[owners]  # [N, width]
+        self._uniforms = torch.from_numpy(uniforms).to(device)  # [N, longest]
+        self._starts = torch.tensor([starts[owner] for owner in owners], device=device)
+        self._temperatures = torch.tensor([p.temperature or 1.0 for p in params], device=device)
+        self._greedy = torch.tensor([p.temperature == 0 for p in params], device=device)
+        self._banned = torch.tensor(model.banned_ids, dtype=torch.long, device=device)
+        self._tokens: Tensor | None = None  # [N], the latest
+        self._length = 0
+        self._rows = list(range(len(requests)))  # the request in each row
+        self.live: dict[int, tuple[list[int], list[float]]] = {row: ([], []) for row in self._rows}
+
+    @torch.no_grad()
+    def step(self) -> list[tuple[int, Turn]]:
+        """Decode a little further, and return the requests that this finished."""
+        room = max(self._requests[index][1].max_new_tokens for index in self.live) - self._length
+        count = min(room, _GPU_STEPS if self._states.is_cuda else 1)
+        drawn = [self._next_tokens() for _ in range(count)]
+        tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
+        if not logprobs.isfinite().all():
+            raise OmniError("The model's logits are not finite: it has diverged. Lower optim.lr.")
+        finished = []
+        for index, ids, values in zip(self._rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            if index in self.live and (turn := self._record(index, ids, values)):
+                finished.append((index, turn))
+        if 0 < len(self.live) <= (1 - _DROP_SHARE) * len(self._rows):
+            self._drop_finished()
+        return finished
+
+    def _prefill(
+        self, prompts: list[Prompt], kept: dict[int, list[tuple[Tensor, Tensor]]]
+    ) -> Tensor:
+        """The last state of each prompt."""
+        network, lengths = self._network, [len(prompt) for prompt in prompts]
+        row = make_row(network.model, [(prompt, 0.0) for prompt in prompts], network.device)
+        states = network.hidden_states(row, PrefillLayout(lengths, network.device, kept))
+        return states[[end - 1 for end in accumulate(lengths)]]
+
+    def _next_tokens(self) -> tuple[Tensor, Tensor]:
+        if self._tokens is not None:
+            self._layout.advance()
+            positions = (self._starts + (self._length - 1)).expand(3, -1)
+            self._states = self._network.hidden_states(Row(self._tokens, positions), self._layout)
+        logits = self._network.module.get_output_embeddings()(self._states)
+        everywhere = torch.ones_like(self._greedy)
+        logprobs = log_distribution(logits, self._temperatures, self._banned, everywhere)
+        self._tokens = draw_tokens(logprobs, self._uniforms[:, self._length], self._greedy)
+        self._length += 1
+        return self._tokens, logprobs.gather(1, self._tokens[:, None])[:, 0]
+
+    def _record(self, index: int, new_ids: list[int], new_logprobs: list[float]) -> Turn | None:
+        prompt, params = self._requests[index]
+        ids, logprobs = self.live[index]
+        for token, logprob in zip(new_ids, new_logprobs, strict=True):
+            ids.append(token)
+            logprobs.append(logprob)
+            stopped = token in self._network.model.stop_ids
+            if stopped or len(ids) == params.max_new_tokens:
+                del self.live[index]
+                temperature = params.temperature or 1.0
+                return Turn(
+                    prompt, tuple(ids), tuple(logprobs), temperature, self._version, not stopped
+                )
+        return None
+
+    def _drop_finished(self) -> None:
+        assert self._tokens is not None
+        rows = [row for row, index in enumerate(self._rows) if index in self.live]
+        self._layout.keep(rows)
+        self._rows = [self._rows[row] for row in rows]
+        keep = torch.tensor(rows, device=self._tokens.device)
+        self._tokens, self._uniforms = self._tokens[keep], self._uniforms[keep]
+        self._starts, self._temperatures = self._starts[keep], self._temperatures[keep]
+        self._greedy = self._greedy[keep]
+
+
+def _chunks(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    chunk: list[Prompt] = []
+    for prompt in prompts:
+        if chunk and sum(map(len, chunk)) + len(prompt) > _PREFILL_TOKENS:
+            yield chunk
+            chunk = []
+        chunk.append(prompt)
+    yield chunk

@@ -1,0 +1,30 @@
+"""The options of the samplers that hold weights. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import PositiveInt
+
+from omni_rl.core.options import LocalSamplerOptions
+from omni_rl.core.protocols import Sampler
+
+if TYPE_CHECKING:
+    from omni_rl.models.base import Model
+    from omni_rl.models.network import Network
+
+
+class TorchSamplerOptions(LocalSamplerOptions):
+    """Decodes with the transformers model, against one copy of each prompt's keys and values."""
+
+    max_batch: PositiveInt = 256
+    """Sequences that are decoded together. A larger group is split."""
+    max_prompt_batch_tokens: PositiveInt = 32768
+    """Prompt tokens that are held at once. A soft budget: a prompt is never split."""
+
+    free_on_resume = frozenset({"max_batch", "max_prompt_batch_tokens"})
+
+    def build(self, model: Model, shared: Network | None = None) -> Sampler:
+        from omni_rl.samplers.torch_sampler import TorchSampler
+
+        return TorchSampler(self, model, shared)
