@@ -1,0 +1,43 @@
+# Each target sets up what it needs, in environments inside this folder.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint format
+
+demo: .venv/.base
+	$(BIN)/python -m omni_rl demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# $(1) is an environment. The stock processors, which are the tests' reference, need torchvision.
+define install_torchvision
+	$(1)/bin/python $(PIP) --no-deps torchvision
+	site=$$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))') \
+		&& cp tests/support/torchvision_shim.py "$$site" \
+		&& echo 'import torchvision_shim' > "$$site/torchvision_shim.pth"
+endef
+
+.venv/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.base tests/support/torchvision_shim.py
+	$(BIN)/python $(PIP) --editable '.[dev,wandb,tensorboard,vision]'
+	$(call install_torchvision,.venv)
+	touch $@
+
+include tests/backends/setup.mk
