@@ -214,6 +214,19 @@ class LearnerSetup:
     seed: int
 
 
+@dataclass(frozen=True)
+class ModelSize:
+    """What memory is estimated from. The counts are of parameters."""
+
+    total: float
+    towers: float  # of `total`, in the audio and vision towers
+    experts: float  # of `total`, in a mixture's experts
+    width: int  # of the hidden states
+    layers: int
+    frozen: float = 0.0  # of `total`, in `model.freeze`
+    value_bytes: int = 2  # at the precision of computation
+
+
 class LearnerOptions(PluginOptions):
     micro_batch_tokens: PositiveInt = 4096
     """Tokens per forward pass. A soft budget: a larger group is split, a pair never."""
@@ -222,6 +235,13 @@ class LearnerOptions(PluginOptions):
     lora: LoraOptions = LoraOptions()
 
     free_on_resume = frozenset({"micro_batch_tokens", "activation_checkpointing"})
+
+    def check_layout(self, model: Model, ranks: int) -> None:
+        """Raise `UserError` if `ranks` processes cannot train `model`. Reads no weights."""
+
+    def memory(self, size: ModelSize, ranks: int, reference: bool) -> Mapping[str, float]:
+        """Estimated bytes on each rank's device, by what they hold. Empty if unknown."""
+        return {}
 
     @abstractmethod
     def build(self, setup: LearnerSetup) -> Learner: ...
@@ -245,6 +265,13 @@ class SamplerOptions(PluginOptions):
 class LocalSamplerOptions(SamplerOptions):
     """A sampler that holds the weights and speaks tokens."""
 
+    def check_layout(self, model: Model, ranks: int) -> None:
+        """Raise `UserError` if `ranks` devices cannot sample from `model`. Reads no weights."""
+
+    def memory(self, size: ModelSize, ranks: int) -> Mapping[str, float]:
+        """Estimated bytes that each device needs at least, by what they hold. Empty if unknown."""
+        return {}
+
     @abstractmethod
     def build(self, model: Model, shared: Network | None = None) -> Sampler:
         """`shared` is the network of a learner in this process, which may be used in place."""
@@ -265,6 +292,19 @@ class ClusterOptions(PluginOptions):
     """Machines."""
     workers_per_node: PositiveInt = 1
     """One per GPU; processes on a CPU."""
+
+    @property
+    def learner_ranks(self) -> int:
+        return self.nodes * self.workers_per_node
+
+    @property
+    def sampler_ranks(self) -> int:
+        return self.nodes * self.workers_per_node
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the workers run on machines that this process cannot inspect."""
+        return False
 
     @abstractmethod
     def build(

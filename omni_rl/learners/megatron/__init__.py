@@ -1,0 +1,1 @@
+"""The learner on megatron-core: tensor, pipeline, expert and sequence parallelism."""

@@ -1,0 +1,71 @@
+"""The options of the Megatron learner. Importing this imports neither torch nor Megatron."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from omni_rl.core.errors import require_extra
+from omni_rl.core.options import LearnerOptions, LearnerSetup
+from omni_rl.core.protocols import Learner
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from omni_rl.models.base import Model
+
+
+class MegatronLearnerOptions(LearnerOptions):
+    """Trains on megatron-core, with tensor, pipeline, expert and sequence parallelism."""
+
+    tensor_parallel: PositiveInt = 1
+    """Ranks that share each layer's heads and matrices."""
+    pipeline_parallel: PositiveInt = 1
+    """Stages that the layers are dealt out to."""
+    expert_parallel: PositiveInt = 1
+    """Ranks that a layer's experts are dealt out to."""
+    expert_tensor_parallel: PositiveInt = 1
+    """Ranks that share each expert's matrices."""
+    sequence_parallel: bool | None = None
+    """Split the tokens over the tensor-parallel ranks between layers. null turns it on where it
+    is needed: for a mixture of experts with tensor parallelism."""
+    distributed_optimizer: bool = True
+    """Shard the fp32 weights and Adam's state over the data-parallel ranks."""
+    router_dtype: Literal["fp32", "fp64"] = "fp32"
+    """The precision in which experts are chosen and weighted."""
+    transformer_engine: bool | None = None
+    """Use Transformer Engine's layers. null uses them on a GPU if it is installed."""
+
+    # A checkpoint holds whole tensors, so any layout loads it.
+    free_on_resume = LearnerOptions.free_on_resume | {
+        "tensor_parallel",
+        "pipeline_parallel",
+        "expert_parallel",
+        "expert_tensor_parallel",
+        "sequence_parallel",
+        "distributed_optimizer",
+        "transformer_engine",
+    }
+
+    @model_validator(mode="after")
+    def _trains_the_weights(self) -> Self:
+        if self.lora.rank:
+            raise ValueError(
+                f"learner=megatron does not train adapters (learner.lora.rank={self.lora.rank}). "
+                "Use learner=torch, which shards over the same GPUs, or learner.lora.rank=0."
+            )
+        return self
+
+    def build(self, setup: LearnerSetup) -> Learner:
+        require_extra("megatron", "megatron")
+        from omni_rl.learners.megatron.learner import MegatronLearner
+
+        return MegatronLearner(self, setup)
+
+    def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
+        from omni_rl.models.tensor_files import TensorFiles
+
+        return TensorFiles(folder / "weights")
