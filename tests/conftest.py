@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+# Tiny models gain nothing from threads, and test processes that share cores lose much.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -14,3 +16,12 @@ def test_data():
     if "OMNI_RL_TEST_DATA" not in os.environ:
         pytest.skip("OMNI_RL_TEST_DATA is not set")
     return Path(os.environ["OMNI_RL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` opens a sensitive tiny model. Its folder is shared: only read it."""
+    from omni_rl.testing import sensitive_model
+
+    root = tmp_path_factory.mktemp("tiny")
+    return lambda family, **options: sensitive_model(family, root / family, **options)

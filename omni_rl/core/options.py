@@ -76,6 +76,12 @@ class ModelOptions(PluginOptions):
     """`auto` takes a GPU if there is one."""
     freeze: tuple[Literal["audio", "vision", "router"], ...] = ()
     """Parts that are not trained: the two towers, and a mixture of experts' routers."""
+    max_image_tokens: PositiveInt | None = None
+    """A larger image is scaled down to this many tokens; null for the model's own limit."""
+    max_frame_tokens: PositiveInt = 768
+    """The same for each pair of a video's frames."""
+    video_fps: PositiveFloat = 2.0
+    """Frames taken from each second of a video."""
 
     @abstractmethod
     def build(self) -> Model:

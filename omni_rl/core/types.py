@@ -35,7 +35,16 @@ class Media:
     kind: Literal["audio", "image", "video"] = "audio"
     start: float = 0.0  # seconds
     end: float | None = None  # seconds; None is the end of the clip
-    silenced: bool = False  # the control: zeros of the same length
+    silenced: bool = False  # the control: zeros of the same length, in place of the sound
+    sound: bool = False  # a video that brings its sound track, if it has one
+
+    @property
+    def audible(self) -> bool:
+        return self.kind == "audio" or self.sound
+
+    def muted(self) -> Media:
+        """The same item in silence. Pictures stay as they are."""
+        return replace(self, silenced=True) if self.audible else self
 
     @cached_property
     def digest(self) -> str:
@@ -48,7 +57,7 @@ class Media:
             case _:
                 content = bytes(self.source)
         hasher = hashlib.blake2b(content, digest_size=16)
-        hasher.update(repr((self.kind, self.start, self.end, self.silenced)).encode())
+        hasher.update(repr((self.kind, self.start, self.end, self.silenced, self.sound)).encode())
         return hasher.hexdigest()
 
     def __eq__(self, other: object) -> bool:
@@ -80,7 +89,7 @@ class Message:
         return tuple(part for part in self.parts if isinstance(part, Media))
 
     def silenced(self) -> Message:
-        parts = (p if isinstance(p, str) else replace(p, silenced=True) for p in self.parts)
+        parts = (p if isinstance(p, str) else p.muted() for p in self.parts)
         return replace(self, parts=tuple(parts))
 
 
@@ -100,6 +109,10 @@ class Task:
     @property
     def media(self) -> tuple[Media, ...]:
         return tuple(media for message in self.messages for media in message.media)
+
+    @property
+    def audible(self) -> bool:
+        return any(media.audible for media in self.media)
 
     @property
     def label(self) -> str:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PROMPTS = 4
-_ROWS_SEARCHED = 256  # for prompts with media, in data that has some without
+_ROWS_SEARCHED = 256  # for prompts with sound, in data that has some without
 _TOKENS = 16
 _UNCHANGED = 1e-6  # nats; a smaller difference is rounding
 
@@ -35,18 +35,18 @@ def default_tolerance(model: Model) -> float:
 
 
 def probe_prompts(feed: Feed) -> list[Prompt]:
-    """A few of the first training prompts, with media where there is any. The feed stays put."""
+    """A few of the first training prompts, with sound where there is any. The feed stays put."""
     split = feed.rows.split
 
-    def lacks_media(index: int) -> bool:
+    def lacks_sound(index: int) -> bool:
         try:
-            return not split[index].media
+            return not split[index].audible
         except BadRowError:
             return True
 
     indices = [feed.index_at(position) for position in range(min(len(split), _ROWS_SEARCHED))]
     prompts: list[Prompt] = []
-    for index in sorted(indices, key=lacks_media):
+    for index in sorted(indices, key=lacks_sound):
         if isinstance(row := feed.rows.read(index), Loaded):
             prompts.append(row.prompt)
         if len(prompts) == _PROMPTS:
@@ -69,12 +69,12 @@ async def preflight(
 
     silent_prompts = [model.silenced(prompt) for prompt in prompts]
     turns = await sample(prompts)
-    has_media = any(prompt.spans for prompt in prompts)
-    silent_turns = await sample(silent_prompts) if has_media else turns
+    has_sound = any(map(model.hears, prompts))
+    silent_turns = await sample(silent_prompts) if has_sound else turns
     examples = [turn_example(turn, str(number)) for number, turn in enumerate(turns)]
     heard = learner_logprobs(examples)
-    report = "no media to listen to"
-    if has_media:
+    report = "no sound to listen to"
+    if has_sound:
         silent = [replace(e, prompt=p) for e, p in zip(examples, silent_prompts, strict=True)]
         effect = np.abs(learner_logprobs(silent) - heard)
         # Some GPU kernels do not repeat exactly, and that must not pass for hearing.

@@ -79,5 +79,7 @@ def _absolute(options: HasPath) -> HasPath:
     path = Path(options.path).expanduser()
     # A tiny model's folder is made on first use; anything else that is absent is a Hub id.
     if path.exists() or getattr(options, "makes_its_folder", False):
-        return options.model_copy(update={"path": str(path.resolve())})
+        # A file in the Hub's cache is a link to a blob that has lost its suffix.
+        resolved = path.parent.resolve() / path.name if path.is_file() else path.resolve()
+        return options.model_copy(update={"path": str(resolved)})
     return options

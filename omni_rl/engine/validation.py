@@ -48,7 +48,7 @@ async def validate_answers(
     for chunk in rows.chunks(_CHUNK):
         tasks = [row.task for row in chunk]
         heard = await episodes.groups(tasks, 1, params)
-        muted = {i: task.silenced() for i, task in enumerate(tasks) if control and task.media}
+        muted = {i: task.silenced() for i, task in enumerate(tasks) if control and task.audible}
         groups = await episodes.groups(list(muted.values()), 1, params)
         silent = {i: group.trajectories[0] for i, group in zip(muted, groups, strict=True)}
         for index, group in enumerate(heard):
@@ -76,12 +76,12 @@ def validate_loss(rows: Rows, model: Model, learner: Learner, loss: Loss) -> Val
     """The loss on given replies, and its named means. Those of silenced prompts start `silent_`."""
     sums: Counter[str] = Counter()
     denominator = used = 0
-    has_media = False
+    has_sound = False
     for chunk in rows.chunks(_CHUNK):
         examples = given_examples(chunk)
         heard = silent = _loss_sums(examples, learner, loss)
-        if any(example.prompt.spans for example in examples):
-            has_media = True
+        if any(row.task.audible for row in chunk):
+            has_sound = True
             muted = [replace(e, prompt=model.silenced(e.prompt)) for e in examples]
             silent = _loss_sums(muted, learner, loss)
         sums.update(heard)
@@ -93,7 +93,7 @@ def validate_loss(rows: Rows, model: Model, learner: Learner, loss: Loss) -> Val
     metrics = {
         name: total / denominator
         for name, total in sums.items()
-        if has_media or not name.startswith("silent_")
+        if has_sound or not name.startswith("silent_")
     }
     return Validation({**metrics, "rows": used, "skipped_rows": len(rows.split) - used})
 

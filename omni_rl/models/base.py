@@ -22,6 +22,7 @@ from omni_rl.core.files import read_json
 from omni_rl.core.hub import locate
 from omni_rl.core.options import ModelOptions
 from omni_rl.core.types import Floats, Media, MediaSpan, Message, Prompt
+from omni_rl.media.pictures import Pixels
 from omni_rl.models.attention import ATTENTION_NAME
 from omni_rl.models.chat import ChatFormat
 from omni_rl.models.tensor_files import TensorFiles
@@ -38,19 +39,43 @@ class Prepared:
     advance: float  # the place of the token after them
     waveform: Floats | None = None  # 16 kHz mono, padded as the family needs
     mel: Tensor | None = None  # [bins, frames], filled in on first use
+    frames: Pixels | None = None  # [n, height, width, 3], resized; one frame for an image
 
     @property
     def size(self) -> int:
         """Bytes, allowing for the mel."""
-        return self.positions.nbytes + (0 if self.waveform is None else 2 * self.waveform.nbytes)
+        arrays = (self.positions, self.waveform, self.waveform, self.frames)
+        return sum(array.nbytes for array in arrays if array is not None)
 
 
 @dataclass(frozen=True)
 class Encoded:
     """A tower's output for one clip or picture."""
 
-    offsets: Tensor  # [n], the tokens of `Prepared.ids` that the values replace
+    offsets: Tensor  # [n], the tokens of `Prepared.ids` that the values replace, rising
     values: Tensor  # [n, width]
+    # [layers, n, width]: added to these tokens' states after each of the first decoder layers.
+    deepstack: Tensor | None = None
+
+    @staticmethod
+    def join(items: Sequence[Encoded]) -> Encoded:
+        """All of `items`, whose offsets count from the same token."""
+        offsets = torch.cat([item.offsets for item in items])
+        values = torch.cat([item.values for item in items])
+        deepstack = None
+        if layers := max(0 if item.deepstack is None else len(item.deepstack) for item in items):
+            stacks = [
+                values.new_zeros(layers, *item.values.shape)
+                if item.deepstack is None
+                else item.deepstack
+                for item in items
+            ]
+            deepstack = torch.cat(stacks, dim=1)
+        if (offsets.diff() > 0).all():
+            return Encoded(offsets, values, deepstack)
+        order = offsets.argsort()
+        deepstack = None if deepstack is None else deepstack[:, order]
+        return Encoded(offsets[order], values[order], deepstack)
 
 
 class Model(ABC):
@@ -112,6 +137,10 @@ class Model(ABC):
     def position_ids(self, positions: Tensor) -> Tensor:
         """[3, T] to what the decoder takes."""
         return positions[:1].long()
+
+    def deepstack_inputs(self, media: Encoded, tokens: int) -> Mapping[str, Any]:
+        """What the decoder takes to apply `media.deepstack` in a row of `tokens`."""
+        raise NotImplementedError
 
     # Rendering.
 
@@ -175,8 +204,12 @@ class Model(ABC):
         return positions, start + len(prompt) - done
 
     def silenced(self, prompt: Prompt) -> Prompt:
-        spans = (replace(span, media=replace(span.media, silenced=True)) for span in prompt.spans)
+        spans = (replace(span, media=span.media.muted()) for span in prompt.spans)
         return replace(prompt, spans=tuple(spans))
+
+    def hears(self, prompt: Prompt) -> bool:
+        """Whether any of the prompt's media has sound."""
+        return any(self.prepare(span.media).waveform is not None for span in prompt.spans)
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,16 +77,20 @@ class Network(nn.Module):
     def hidden_states(self, row: Row, layout: Layout) -> Tensor:
         """[T, width]."""
         embeddings = self.module.get_input_embeddings()(row.ids)
+        deepstack: Mapping[str, Any] = {}
         if row.spans:
             media = encode_spans(self.model, self.module, row.spans)
             places = media.offsets.to(embeddings.device)
             embeddings = embeddings.index_copy(0, places, media.values.to(embeddings.dtype))
+            if media.deepstack is not None:
+                deepstack = self.model.deepstack_inputs(media, len(row.ids))
         layout.layers_run = 0
         output = self.model.decoder(self.module)(
             inputs_embeds=embeddings[None],
             position_ids=self.model.position_ids(row.positions),
             use_cache=False,
             layout=layout,
+            **deepstack,
         )
         # Any other attention would ignore the layout and let sequences see each other.
         if layout.layers_run != self.model.text_config.num_hidden_layers:
@@ -97,7 +102,5 @@ def encode_spans(model: Model, towers: Any, spans: Sequence[MediaSpan]) -> Encod
     """The features of a row's media, with offsets into the row. Each item is encoded once."""
     distinct = list(dict.fromkeys(span.media for span in spans))
     encoded = dict(zip(distinct, model.encode_media(towers, distinct), strict=True))
-    return Encoded(
-        torch.cat([encoded[span.media].offsets + span.offset for span in spans]),
-        torch.cat([encoded[span.media].values for span in spans]),
-    )
+    placed = [(encoded[span.media], span.offset) for span in spans]
+    return Encoded.join([replace(item, offsets=item.offsets + offset) for item, offset in placed])

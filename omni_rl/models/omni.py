@@ -17,13 +17,17 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import ModelOptions
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media
 from omni_rl.media.audio import load_audio
+from omni_rl.media.pictures import sound_track
 from omni_rl.models.base import Encoded, Model, Prepared
+from omni_rl.models.vision import Patcher
 
 HOP = 160  # samples per mel frame
 
 
 class Omni(Model):
     name_prefix = "thinker."
+    # Positions that an audio marker takes up beside a video's marker: 0 if the two share one.
+    inner_marker_room: int
 
     def __init__(self, options: ModelOptions, folder: Path) -> None:
         super().__init__(options, folder)
@@ -36,15 +40,17 @@ class Omni(Model):
             raise UserError(f"{folder} lacks preprocessor_config.json. Copy the base model's.")
         self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         thinker = self.network_config
+        self.patcher = Patcher(folder, thinker.vision_config, options)
         self.placeholders = {
             "audio": thinker.audio_token_id,
             "image": thinker.image_token_id,
             "video": thinker.video_token_id,
         }
+        # From the tokenizer: the Qwen3 config does not name them all.
         brackets = [
-            getattr(thinker, f"{tower}_{side}_token_id")
+            getattr(self.chat.tokenizer, f"{tower}_{side}_token_id")
             for tower in ("audio", "vision")
-            for side in ("start", "end")
+            for side in ("bos", "eos")
         ]
         self.banned_ids = tuple(sorted([*self.placeholders.values(), *brackets]))
 
@@ -60,6 +66,13 @@ class Omni(Model):
     def mel(self, waveform: Floats) -> Tensor:
         """[bins, frames], equal to the stock processor's for this clip alone."""
 
+    @abstractmethod
+    def turns(self, times: Floats) -> Floats:
+        """Orders a video's tokens and its sound's: a lower turn first, then pictures first."""
+
+    def video_times(self, seconds: Floats) -> Floats:
+        return seconds * self.network_config.position_id_per_seconds
+
     @property
     def network_config(self) -> Any:
         return self.config.thinker_config
@@ -74,8 +87,33 @@ class Omni(Model):
         return positions[:, None]
 
     def decode_media(self, media: Media, max_seconds: float | None) -> Prepared:
-        if media.kind != "audio":
-            return super().decode_media(media, max_seconds)
+        if media.kind == "audio":
+            return self._decode_audio(media, max_seconds)
+        frames = self.patcher.frames(media, max_seconds)
+        positions = self.patcher.places(frames)
+        positions[0] = self.video_times(positions[0] * self.patcher.seconds_per_step)
+        ids = (self.placeholders[media.kind],) * positions.shape[1]
+        seen = Prepared(ids, positions, float(positions.max()) + 1, frames=frames)
+        track = sound_track(media) if media.kind == "video" and media.sound else None
+        return seen if track is None else self._interleave(seen, self._decode_audio(track, None))
+
+    def encode_media(self, module: Any, media: Sequence[Media]) -> list[Encoded]:
+        items = [self.prepare(item) for item in media]
+        outputs: dict[Prepared, list[Encoded]] = {item: [] for item in items}
+        if clips := [item for item in items if item.waveform is not None]:
+            for clip, encoded in zip(clips, self._hear(module.audio_tower, clips), strict=True):
+                outputs[clip].append(encoded)
+        if pictures := [item for item in items if item.frames is not None]:
+            for picture, encoded in zip(pictures, self._see(module.visual, pictures), strict=True):
+                outputs[picture].append(encoded)
+        return [both[0] if len(both) == 1 else Encoded.join(both) for both in outputs.values()]
+
+    def deepstack_inputs(self, media: Encoded, tokens: int) -> Mapping[str, Any]:
+        assert media.deepstack is not None
+        mask = torch.zeros(1, tokens, dtype=torch.bool).index_fill_(1, media.offsets, True)
+        return {"visual_pos_masks": mask, "deepstack_visual_embeds": media.deepstack.unbind()}
+
+    def _decode_audio(self, media: Media, max_seconds: float | None) -> Prepared:
         waveform = self.pad_waveform(load_audio(media, max_seconds))
         count = self.audio_tokens(len(waveform))
         if count == 0:
@@ -84,15 +122,49 @@ class Omni(Model):
         positions = np.tile(np.arange(count, dtype=np.float32), (3, 1))
         return Prepared((self.placeholders["audio"],) * count, positions, count, waveform)
 
-    def encode_media(self, module: Any, media: Sequence[Media]) -> list[Encoded]:
-        clips = [self.prepare(item) for item in media]
+    def _interleave(self, seen: Prepared, heard: Prepared) -> Prepared:
+        """A video and its sound take turns, between the audio markers, on one time axis."""
+        turns = np.concatenate([self.turns(item.positions[0]) for item in (seen, heard)])
+        order = np.argsort(turns, kind="stable")
+        ids = np.array(seen.ids + heard.ids)[order]
+        positions = np.hstack([seen.positions, heard.positions])[:, order]
+        # What follows counts on from the last run of one kind, even if the other lasts longer.
+        last_run = np.flatnonzero(ids != ids[-1])[-1] + 1
+        end = float(positions[:, last_run:].max()) + 1
+        marked = np.hstack([np.full((3, 1), -1), positions, np.full((3, 1), end)])
+        tokenizer, room = self.chat.tokenizer, self.inner_marker_room
+        return Prepared(
+            (tokenizer.audio_bos_token_id, *ids.tolist(), tokenizer.audio_eos_token_id),
+            (marked + room).astype(np.float32),
+            end + 2 * room,
+            heard.waveform,
+            frames=seen.frames,
+        )
+
+    def _hear(self, tower: nn.Module, clips: Sequence[Prepared]) -> list[Encoded]:
         mels = [self._cached_mel(clip) for clip in clips]
-        tower = module.audio_tower
         device = next(tower.parameters()).device
         frames = torch.tensor([mel.shape[1] for mel in mels], device=device)
         states = tower(torch.cat(mels, dim=1).to(device), feature_lens=frames).last_hidden_state
-        pieces = states.split([len(clip.ids) for clip in clips])
-        return [Encoded(torch.arange(len(piece)), piece) for piece in pieces]
+        offsets = [self._offsets(clip, "audio") for clip in clips]
+        return list(map(Encoded, offsets, states.split([len(each) for each in offsets])))
+
+    def _see(self, tower: nn.Module, pictures: Sequence[Prepared]) -> list[Encoded]:
+        frames = [picture.frames for picture in pictures if picture.frames is not None]
+        device = next(tower.parameters()).device
+        patches = torch.cat([self.patcher.patches(each, device) for each in frames])
+        grids = torch.tensor([self.patcher.grid(each) for each in frames], device=device)
+        output = tower(patches, grid_thw=grids)
+        offsets = [self._offsets(picture, "image", "video") for picture in pictures]
+        sizes = [len(each) for each in offsets]
+        columns = [offsets, output.pooler_output.split(sizes)]
+        if layers := getattr(output, "deepstack_features", None):
+            columns.append(torch.stack(layers).split(sizes, dim=1))
+        return list(map(Encoded, *columns))
+
+    def _offsets(self, item: Prepared, *kinds: str) -> Tensor:
+        wanted = [self.placeholders[kind] for kind in kinds]
+        return torch.from_numpy(np.flatnonzero(np.isin(item.ids, wanted)))
 
     def _cached_mel(self, clip: Prepared) -> Tensor:
         if clip.mel is None:
@@ -112,6 +184,8 @@ class Omni(Model):
 
 
 class Qwen25Omni(Omni):
+    inner_marker_room = 0
+
     @property
     def network_class(self) -> Any:
         return transformers.Qwen2_5OmniThinkerForConditionalGeneration
@@ -134,8 +208,19 @@ class Qwen25Omni(Omni):
         padded = np.pad(waveform, (0, min(reach, self.extractor.n_samples) - samples))
         return self._extract(padded)[:, : math.ceil(samples / HOP)]
 
+    def video_times(self, seconds: Floats) -> Floats:
+        return np.floor(super().video_times(seconds))
+
+    def turns(self, times: Floats) -> Floats:
+        # A turn lasts one chunk, and from one token to the next it rises by 1 at most.
+        thinker, index = self.network_config, np.arange(len(times))
+        chunks = times // int(thinker.position_id_per_seconds * thinker.seconds_per_chunk)
+        return np.minimum.accumulate(chunks - index) + index
+
 
 class Qwen3Omni(Omni):
+    inner_marker_room = 1
+
     @property
     def network_class(self) -> Any:
         return transformers.Qwen3OmniMoeThinkerForConditionalGeneration
@@ -157,3 +242,6 @@ class Qwen3Omni(Omni):
 
     def mel(self, waveform: Floats) -> Tensor:
         return self._extract(waveform)
+
+    def turns(self, times: Floats) -> Floats:
+        return times

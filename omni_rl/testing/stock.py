@@ -1,0 +1,145 @@
+"""The independent reference: transformers' own processor and forward pass, a sequence at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from omni_rl.core.types import Example, Floats, Media, Message
+from omni_rl.media.audio import load_audio
+from omni_rl.media.pictures import load_image, sound_track, video_frames
+from omni_rl.models.base import Model, quiet_transformers
+
+
+class Stock:
+    """It takes only a folder, a class and options from `model`, and decoded media from omni_rl."""
+
+    def __init__(self, model: Model) -> None:
+        self._options, self._prefix = model.options, model.name_prefix
+        self._type = model.config.model_type
+        with quiet_transformers():
+            self.module = model.network_class.from_pretrained(model.folder, dtype=torch.float32)
+            self.processor = transformers.AutoProcessor.from_pretrained(model.folder)
+        self._features = cache(self._process_alone)
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        chat = [{"role": message.role, "content": _content(message)} for message in messages]
+        with quiet_transformers():
+            text = self.processor.apply_chat_template(
+                chat, add_generation_prompt=True, tokenize=False
+            )
+        media = [item for message in messages for item in message.media]
+        return list(self._process(text, media)["input_ids"][0].tolist())
+
+    def distributions(self, example: Example) -> Tensor:
+        """[targets, vocabulary] log-probabilities, with gradient."""
+        sequence = example.prompt + example.continuation
+        ids = torch.tensor([sequence.ids])
+        inputs = self._media_inputs([span.media for span in sequence.spans])
+        if hasattr(self.module, "rope_deltas"):
+            self.module.rope_deltas = None  # left by the sequence before
+        output = self.module(
+            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs
+        )
+        logits = output.logits[0, len(example.prompt) - 1 : -1][torch.tensor(example.mask)]
+        if example.temperature is not None:
+            logits = (logits / example.temperature).index_fill(1, self._markers(), -torch.inf)
+        return logits.log_softmax(dim=1)
+
+    def logprobs(self, example: Example) -> Tensor:
+        """[targets], with gradient."""
+        targets = torch.tensor(example.continuation.ids)[torch.tensor(example.mask)]
+        return self.distributions(example).gather(1, targets[:, None])[:, 0]
+
+    def weights(self) -> dict[str, Tensor]:
+        """Views of the parameters, by their names in the model's files."""
+        return dict(self._named((n, p.detach()) for n, p in self.module.named_parameters()))
+
+    def gradients(self, loss: Tensor) -> dict[str, Tensor]:
+        """The gradient of `loss`, named as `weights` are. It is zero where there is none."""
+        names, parameters = zip(*self.module.named_parameters(), strict=True)
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return dict(self._named(zip(names, gradients, strict=True)))
+
+    def _named(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            owner, _, leaf = (self._prefix + name).rpartition(".")
+            if not owner.endswith(".experts"):
+                yield self._prefix + name, tensor
+                continue
+            for expert, matrix in enumerate(tensor):
+                if leaf == "down_proj":
+                    yield f"{owner}.{expert}.down_proj.weight", matrix
+                else:
+                    yield f"{owner}.{expert}.gate_proj.weight", matrix[: len(matrix) // 2]
+                    yield f"{owner}.{expert}.up_proj.weight", matrix[len(matrix) // 2 :]
+
+    def _markers(self) -> Tensor:
+        names = ("audio", "image", "video", "audio_bos", "audio_eos", "vision_bos", "vision_eos")
+        tokenizer = getattr(self.processor, "tokenizer", None)
+        ids = [getattr(tokenizer, f"{name}_token_id") for name in names] if tokenizer else []
+        return torch.tensor(ids, dtype=torch.long)
+
+    def _media_inputs(self, media: Sequence[Media]) -> dict[str, Any]:
+        # Item by item: in one call, Qwen3's processor lets a clip's neighbours change its mel.
+        features = [self._features(item) for item in media]
+        inputs: dict[str, Any] = {}
+        for name in {name for each in features for name in each} - {"input_ids", "attention_mask"}:
+            values = [each[name] for each in features if name in each]
+            if name in ("input_features", "feature_attention_mask"):  # [1, ..., frames]
+                frames_first = [value[0].movedim(-1, 0) for value in values]
+                inputs[name] = pad_sequence(frames_first, batch_first=True).movedim(1, -1)
+            else:
+                inputs[name] = torch.cat(values)
+        if any(item.kind == "video" for item in media):
+            inputs["use_audio_in_video"] = any(self._track(item) for item in media)
+        return inputs
+
+    def _process_alone(self, media: Media) -> Any:
+        tower = "audio" if media.kind == "audio" else "vision"
+        names = (f"{tower}_bos_token", f"{media.kind}_token", f"{tower}_eos_token")
+        return self._process("".join(getattr(self.processor, name) for name in names), [media])
+
+    def _process(self, text: str, media: Sequence[Media]) -> Any:
+        if not media:
+            return self.processor(text=text, return_tensors="pt")
+        fps = self._options.video_fps
+        sounds = [item if item.kind == "audio" else self._track(item) for item in media]
+        videos = [np.stack(list(video_frames(v, fps))) for v in media if v.kind == "video"]
+        with_sound = any(self._track(item) for item in media)
+        with quiet_transformers():
+            return self.processor(
+                text=text,
+                audio=[self._waveform(sound) for sound in sounds if sound] or None,
+                images=[load_image(item) for item in media if item.kind == "image"] or None,
+                videos=videos or None,
+                return_tensors="pt",
+                **({"fps": fps, "use_audio_in_video": with_sound} if videos else {}),
+            )
+
+    @staticmethod
+    def _track(media: Media) -> Media | None:
+        return sound_track(media) if media.sound else None
+
+    def _waveform(self, media: Media) -> Floats:
+        samples = load_audio(media)
+        if self._type != "qwen3_omni_moe":
+            return samples
+        # Every consumer of Qwen3 audio gets whole 10 ms frames, and at least one second.
+        return np.pad(samples, (0, max(-len(samples) % 160, 16000 - len(samples))))
+
+
+def _content(message: Message) -> str | list[dict[str, str]]:
+    if not message.media:
+        return message.text
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+        for part in message.parts
+    ]

@@ -1,0 +1,25 @@
+import pytest
+
+from omni_rl.learners.options import TorchLearnerOptions
+from omni_rl.testing import FAMILIES, LearnerContract
+
+
+class TestTorchLearner(LearnerContract):
+    @pytest.fixture(scope="class", params=FAMILIES)
+    @classmethod
+    def model(cls, request, tiny):
+        return tiny(request.param)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def build(cls):
+        return TorchLearnerOptions().build
+
+
+class TestSmallCheckpointedPasses(TestTorchLearner):
+    """Groups are split, and activations are computed again in the backward pass."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def build(cls):
+        return TorchLearnerOptions(micro_batch_tokens=60, activation_checkpointing=True).build
