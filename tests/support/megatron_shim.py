@@ -1,0 +1,99 @@
+"""Lets megatron-core, which assumes CUDA, run on a CPU over gloo.
+
+Only its requests for the device are redirected: the layers, schedules, collectives and optimizer
+are the library's own. Call `install()` in each rank before the learner is built.
+"""
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+
+import torch
+
+_DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
+_RANDOM = "megatron.core.tensor_parallel.random"
+
+
+class _Stream:
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+    def record_event(self):
+        return self
+
+    def synchronize(self):
+        pass
+
+
+def _on_cpu(factory):
+    @functools.wraps(factory)
+    def make(*args, **kwargs):
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _cuda_type_name(tensor, *args, **kwargs):
+    found = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+
+def _patch_random(module):
+    module._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    module._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+
+
+def _patch_dispatcher(module):
+    def move(tensor, as_numpy=False, record_stream=False):
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    module.maybe_move_tensor_to_cpu = move
+
+
+_PATCHES = {_RANDOM: _patch_random, _DISPATCHER: _patch_dispatcher}
+
+
+class _PatchOnImport(importlib.abc.MetaPathFinder):
+    """Importing Megatron takes seconds, which a process that never uses it should not pay."""
+
+    def find_spec(self, name, path, target=None):
+        if name not in _PATCHES:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            _PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+@functools.cache
+def install():
+    """Patch this process, unless it has a GPU."""
+    if torch.cuda.is_available():
+        return
+    # Megatron compiles its small fused functions, which takes minutes on a CPU.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda *args: None
+    torch.cuda.Stream = _Stream
+    torch.cuda.current_stream = functools.cache(lambda *args: _Stream())
+    torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    torch.Tensor.type = _cuda_type_name
+    for name in ("zeros", "ones", "tensor"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+    sys.meta_path.insert(0, _PatchOnImport())
