@@ -36,6 +36,7 @@ def _thinker(tokenizer: Any) -> dict[str, Any]:
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
             "max_position_embeddings": 32768,
+            "tie_word_embeddings": False,  # vLLM reads it here, as the real configs have it
             "rope_parameters": _rope(4, 6, 6),
         },
         "audio_config": {
