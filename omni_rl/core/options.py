@@ -35,6 +35,7 @@ from omni_rl.core.protocols import (
     Sampler,
     Workers,
 )
+from omni_rl.core.ranks import SamplerRank
 from omni_rl.core.types import Splits
 
 if TYPE_CHECKING:
@@ -220,6 +221,9 @@ class LearnerSetup:
     seed: int
 
 
+ACTIVATIONS = "activations"  # the part of a memory estimate that is too rough to refuse a run
+
+
 @dataclass(frozen=True)
 class ModelSize:
     """What memory is estimated from. The counts are of parameters."""
@@ -267,6 +271,9 @@ class SamplerOptions(PluginOptions):
     temperature: NonNegativeFloat = 1.0
     """Of training rollouts and of `eval`. Validation is greedy."""
 
+    # Fields that fit the sampler into a training run. `eval` takes none from a model or recipe.
+    training_layout: ClassVar[frozenset[str]] = frozenset()
+
 
 class LocalSamplerOptions(SamplerOptions):
     """A sampler that holds the weights and speaks tokens."""
@@ -281,6 +288,25 @@ class LocalSamplerOptions(SamplerOptions):
     @abstractmethod
     def build(self, model: Model, shared: Network | None = None) -> Sampler:
         """`shared` is the network of a learner in this process, which may be used in place."""
+
+
+class RankedSamplerOptions(LocalSamplerOptions):
+    """A sampler that needs processes of its own, which the cluster starts."""
+
+    @property
+    def replica_ranks(self) -> int:
+        """Processes that hold one copy of the model between them."""
+        return 1
+
+    def require_installed(self) -> None:
+        """Raise `UserError` if a library is missing. Called before any process is started."""
+
+    @abstractmethod
+    def build_rank(self, model: Model, sleeps: bool) -> SamplerRank:
+        """Called in each process. `sleeps` says that a learner takes turns on its device."""
+
+    def build(self, model: Model, shared: Network | None = None) -> Sampler:
+        raise TypeError(f"{type(self).__name__} is started by `ClusterOptions.build_sampler`.")
 
 
 class ServedSamplerOptions(SamplerOptions):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from omni_rl.core.options import OptimOptions
 
-_STATES = ("step", "exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def adamw(weights: list[Tensor], options: OptimOptions) -> torch.optim.AdamW:
@@ -20,6 +20,11 @@ def adamw(weights: list[Tensor], options: OptimOptions) -> torch.optim.AdamW:
         {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)
+
+
+def zero_state(master: Tensor) -> dict[str, Tensor]:
+    moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
+    return {"step": torch.zeros((), dtype=torch.float32, device=master.device), **moments}
 
 
 class MasterOptimizer:
@@ -37,7 +42,8 @@ class MasterOptimizer:
             if dtype != torch.float32:
                 master = parameter.detach().to(torch.float32, copy=True)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-            parameter.data = parameter.data.to(dtype)
+            if parameter.dtype != dtype:
+                parameter.data = parameter.data.to(dtype)
             self.masters[name] = master
         self._adam = adamw(list(self.masters.values()), options)
 
@@ -45,6 +51,8 @@ class MasterOptimizer:
         """Update, unless the gradient is not finite. Returns its norm before clipping."""
         masters = list(self.masters.values())
         total = nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
+        if hasattr(total, "full_tensor"):  # of sharded gradients
+            total = total.full_tensor()
         if math.isfinite(norm := float(total)):
             if self._max_norm is not None:
                 nn.utils.clip_grads_with_norm_(masters, self._max_norm, total)
@@ -67,13 +75,17 @@ class MasterOptimizer:
             for kind, tensor in self._adam.state.get(master, {}).items():
                 yield f"{name}.{kind}", tensor
 
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+    def blank_state(self, saved: Container[str]) -> dict[str, Tensor]:
+        """Start Adam's state anew, with zeros to fill for the weights that have one in `saved`."""
         self._adam.state.clear()
         for name, master in self.masters.items():
-            if f"{name}.step" in tensors:
-                self._adam.state[master] = {
-                    kind: tensors[f"{name}.{kind}"].to(master.device, copy=True) for kind in _STATES
-                }
+            if f"{name}.step" in saved:
+                self._adam.state[master] = zero_state(master)
+        return dict(self.state_tensors())
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.blank_state(tensors).items():
+            tensor.copy_(tensors[name])
 
     def to(self, device: torch.device) -> None:
         for master in self.masters.values():

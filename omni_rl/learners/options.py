@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_rl.core.options import LearnerOptions, LearnerSetup
+from omni_rl.core.options import LearnerOptions, LearnerSetup, ModelSize
 from omni_rl.core.protocols import Learner
+from omni_rl.learners.memory import torch_memory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,14 +17,24 @@ if TYPE_CHECKING:
 
 
 class TorchLearnerOptions(LearnerOptions):
-    """Trains the transformers model on packed groups."""
+    """Trains the transformers model on packed groups, sharded by FSDP2 on several ranks."""
+
+    def memory(self, size: ModelSize, ranks: int, reference: bool) -> Mapping[str, float]:
+        return torch_memory(self, size, ranks, reference)
 
     def build(self, setup: LearnerSetup) -> Learner:
+        import torch.distributed as dist
+
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            from omni_rl.learners.fsdp_learner import FsdpLearner
+
+            return FsdpLearner(self, setup)
+
         from omni_rl.learners.torch_learner import TorchLearner
 
         return TorchLearner(self, setup)
 
     def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
-        from omni_rl.models.tensor_files import TensorFiles
+        from omni_rl.learners.torch_checkpoints import saved_weights
 
-        return TensorFiles(folder / "weights")
+        return saved_weights(folder, model)

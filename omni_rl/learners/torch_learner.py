@@ -16,10 +16,11 @@ from omni_rl.core.types import Example, Floats
 from omni_rl.learners.micro_batches import micro_batches, per_example
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.tally import Tally, Totals, step_result
+from omni_rl.learners.torch_checkpoints import saved_state, saved_weights
 from omni_rl.models.merging import is_adapter, merged
 from omni_rl.models.network import Network
 from omni_rl.models.packing import pack
-from omni_rl.models.tensor_files import TensorFiles, write_tensors
+from omni_rl.models.tensor_files import write_tensors
 from omni_rl.models.weight_names import file_views
 
 
@@ -74,12 +75,11 @@ class TorchLearner:
             write_tensors(folder / "optimizer", state)
 
     def load(self, folder: Path) -> None:
-        saved = TensorFiles(folder / "weights")
+        saved = saved_weights(folder, self._model)
         for name, view in self._master_views():
             view.copy_(saved[name])
         self._optimizer.refresh_parameters()
-        state = folder / "optimizer"
-        self._optimizer.load_state(TensorFiles(state) if state.exists() else {})
+        self._optimizer.load_state(saved_state(folder))
 
     def sleep(self) -> None:
         self._move(torch.device("cpu"))

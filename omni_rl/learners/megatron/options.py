@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from omni_rl.core.errors import require_extra
-from omni_rl.core.options import LearnerOptions, LearnerSetup
+from omni_rl.core.options import LearnerOptions, LearnerSetup, ModelSize
 from omni_rl.core.protocols import Learner
+from omni_rl.learners.megatron.layout import check_layout, megatron_memory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,13 +61,21 @@ class MegatronLearnerOptions(LearnerOptions):
             )
         return self
 
+    def check_layout(self, model: Model, ranks: int) -> None:
+        check_layout(self, model, ranks)
+
+    def memory(self, size: ModelSize, ranks: int, reference: bool) -> Mapping[str, float]:
+        return megatron_memory(self, size, ranks, reference)
+
     def build(self, setup: LearnerSetup) -> Learner:
         require_extra("megatron", "megatron")
-        from omni_rl.learners.megatron.learner import MegatronLearner
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # one for each optional package that is absent
+            from omni_rl.learners.megatron.learner import MegatronLearner
 
         return MegatronLearner(self, setup)
 
     def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
-        from omni_rl.models.tensor_files import TensorFiles
+        from omni_rl.learners.megatron.checkpoints import WEIGHTS, read_shares
 
-        return TensorFiles(folder / "weights")
+        return read_shares(folder / WEIGHTS)

@@ -1,0 +1,141 @@
+"""The torch learner on several ranks. Every call is collective and takes the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from omni_rl.core.objective import StepResult
+from omni_rl.core.options import LearnerOptions, LearnerSetup
+from omni_rl.core.protocols import Loss, Which
+from omni_rl.core.types import Example, Floats
+from omni_rl.learners import torch_checkpoints as checkpoints
+from omni_rl.learners.offload import Offload
+from omni_rl.learners.optimizer import MasterOptimizer
+from omni_rl.learners.plan import Pass, plan_passes
+from omni_rl.learners.sharding import ShardedNetwork, copy_own_part, local_part, read_whole
+from omni_rl.learners.shares import pass_logprobs, pass_loss, whole_logprobs, whole_sums
+from omni_rl.learners.tally import Tally, Totals, step_result
+from omni_rl.models.head import Scores
+from omni_rl.models.merging import is_adapter, merged
+from omni_rl.models.packing import pack
+from omni_rl.models.skeleton import skeleton
+from omni_rl.models.weight_names import file_views
+
+
+class FsdpLearner:
+    def __init__(self, options: LearnerOptions, setup: LearnerSetup) -> None:
+        self._options = options
+        self._model = model = setup.model
+        mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+        stored = model.files.main_dtype(model.name_prefix)
+        network = skeleton(model, stored)
+        if options.lora.rank:
+            from omni_rl.models.lora import add_adapters
+
+            add_adapters(network, options.lora, setup.seed)
+        if options.activation_checkpointing:
+            network.checkpoint_activations()
+        self._policy = ShardedNetwork(network, mesh)
+        self._trained = {name: p for name, p in self._policy.shards.items() if p.requires_grad}
+        self._optimizer = MasterOptimizer(self._trained, torch.float32, setup.optim)
+        self._reference = None
+        if setup.needs_reference and not options.lora.rank:
+            self._reference = ShardedNetwork(skeleton(model, stored).requires_grad_(False), mesh)
+        self._offload = Offload()
+
+    @torch.no_grad()
+    def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
+        self.wake()
+        share: dict[int, Floats] = {}
+        with self._network_of(which) as network:
+            for current in self._own_passes(examples):
+                share |= pass_logprobs(current, self._score(network, current))
+            network.free_gathered()
+        return whole_logprobs(share)
+
+    def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
+        self.wake()
+        totals = Totals.of(examples, loss)
+        tally = Tally(loss, totals)
+        for current in self._own_passes(examples):
+            scores = self._score(self._policy, current, "entropy" in loss.needs)
+            pass_loss(tally, current, scores).backward()
+        return step_result(whole_sums(tally.sums), totals, self._optimizer.step(lr))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        self.wake()
+        shards = self._policy.shards
+        # Adapters are small, and each must be at hand when its layer comes.
+        names = [name for name in shards if is_adapter(name.replace(".default.", "."))]
+        adapters = dict(view for name in names for view in self._gathered(name))
+        for name in shards:
+            if name not in names:
+                for file_name, tensor in self._gathered(name):
+                    yield file_name, merged(file_name, tensor, adapters, self._options.lora)
+
+    def save(self, folder: Path) -> None:
+        self.wake()
+        checkpoints.write_shards(folder / checkpoints.SHARDED_WEIGHTS, self._trained)
+        if state := dict(self._optimizer.state_tensors()):
+            checkpoints.write_shards(folder / checkpoints.SHARDED_OPTIMIZER, state)
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        self.wake()
+        if (folder / checkpoints.SHARDED_WEIGHTS).is_dir():
+            checkpoints.Shards(folder / checkpoints.SHARDED_WEIGHTS).read_into(self._trained)
+        else:
+            weights = checkpoints.saved_weights(folder, self._model)
+            for name, shard in self._trained.items():
+                copy_own_part(shard, read_whole(self._model, name, shard, weights))
+        saved = checkpoints.saved_state(folder)
+        state = self._optimizer.blank_state(saved)
+        if isinstance(saved, checkpoints.Shards):
+            saved.read_into(state)
+        else:
+            for name, tensor in state.items():
+                copy_own_part(tensor, saved[name])
+
+    def sleep(self) -> None:
+        tensors = [*self._policy.shards.values(), *dict(self._optimizer.state_tensors()).values()]
+        tensors += self._reference.shards.values() if self._reference else ()
+        self.wake()  # an emptied tensor has no views to give
+        self._offload.release([local_part(tensor) for tensor in tensors])
+
+    def wake(self) -> None:
+        self._offload.restore()
+
+    def _own_passes(self, examples: Sequence[Example]) -> list[Pass]:
+        ranks, budget = dist.get_world_size(), self._options.micro_batch_tokens
+        return plan_passes(examples, ranks, budget, match_media=True)[dist.get_rank()]
+
+    def _score(self, network: ShardedNetwork, current: Pass, entropy: bool = False) -> Scores:
+        return Scores(*network(pack(self._model, current.row, self._model.device), entropy))
+
+    def _gathered(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        whole = self._policy.shards[name].detach().to(self._model.dtype).full_tensor()
+        return file_views(self._model, name, whole)
+
+    @contextmanager
+    def _network_of(self, which: Which) -> Iterator[ShardedNetwork]:
+        if which == "policy":
+            yield self._policy
+        elif self._options.lora.rank:
+            from omni_rl.models.lora import adapters_off
+
+            with adapters_off(self._policy.network):
+                # peft has just frozen them, and FSDP's first pass notes for good what is trained.
+                for parameter in self._trained.values():
+                    parameter.requires_grad_(True)
+                yield self._policy
+        elif self._reference is not None:
+            yield self._reference
+        else:
+            raise ValueError("This learner was built without a reference model.")

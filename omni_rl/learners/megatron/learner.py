@@ -1,0 +1,137 @@
+"""The Megatron learner. Every call is collective and takes the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from omni_rl.core.objective import StepResult
+from omni_rl.core.options import LearnerSetup
+from omni_rl.core.protocols import Loss, Which
+from omni_rl.core.types import Example, Floats
+from omni_rl.learners.megatron import groups
+from omni_rl.learners.megatron.checkpoints import OPTIMIZER, WEIGHTS, read_shares, write_share
+from omni_rl.learners.megatron.optimizer import StageOptimizer
+from omni_rl.learners.megatron.options import MegatronLearnerOptions
+from omni_rl.learners.megatron.stage import Stage
+from omni_rl.learners.megatron.transfer import Catalogue, fill_frozen
+from omni_rl.learners.offload import Offload
+from omni_rl.learners.plan import Pass, plan_passes
+from omni_rl.learners.shares import (
+    from_all_ranks,
+    pass_logprobs,
+    pass_loss,
+    whole_logprobs,
+    whole_sums,
+)
+from omni_rl.learners.tally import Tally, Totals, step_result
+from omni_rl.models.head import Scores
+from omni_rl.models.packing import pack
+
+
+class MegatronLearner:
+    def __init__(self, options: MegatronLearnerOptions, setup: LearnerSetup) -> None:
+        self._options = options
+        self._model = model = setup.model
+        groups.require_device(model.device)
+        groups.join_default_group(model.device)
+        options.check_layout(model, dist.get_world_size())
+        groups.lay_out(options)
+        self._policy = Stage(options, model).to(model.device)
+        fill_frozen(self._policy, model.files)
+        self._optimizer = StageOptimizer(self._policy, setup.optim, options.distributed_optimizer)
+        self._optimizer.load(model.files, {})
+        self._catalogue = Catalogue(self._policy)
+        self._reference = None
+        if setup.needs_reference:
+            self._reference = Stage(options, model).to(model.device).requires_grad_(False)
+            fill_frozen(self._reference, model.files)
+        # The last stage's tensor-parallel ranks all compute the same scores.
+        self._reports = parallel_state.get_tensor_model_parallel_rank() == 0
+        self._offload = Offload()
+
+    @torch.no_grad()
+    def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
+        self.wake()
+        stage = self._policy if which == "policy" else self._reference
+        if stage is None:
+            raise ValueError("This learner was built without a reference model.")
+        share: dict[int, Floats] = {}
+
+        def record(current: Pass, scores: Scores) -> Tensor:
+            share.update(pass_logprobs(current, scores))
+            return scores.logprobs
+
+        self._run(stage, examples, record)
+        return whole_logprobs(share if self._reports else {})
+
+    def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
+        self.wake()
+        totals = Totals.of(examples, loss)
+        tally = Tally(loss, totals)
+        self._optimizer.begin()
+        finish = partial(pass_loss, tally)
+        self._run(self._optimizer.wrapped, examples, finish, "entropy" in loss.needs)
+        sums = whole_sums(tally.sums if self._reports else {})
+        return step_result(sums, totals, self._optimizer.step(lr))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        self.wake()
+        yield from self._catalogue.stream(self._model.dtype, self._model.device)
+
+    def save(self, folder: Path) -> None:
+        self.wake()
+        write_share(folder / WEIGHTS, dist.get_rank(), self._optimizer.weights_to_write())
+        write_share(folder / OPTIMIZER, dist.get_rank(), self._optimizer.state_to_write())
+        from_all_ranks(None)  # no rank returns before the folder is complete
+
+    def load(self, folder: Path) -> None:
+        self.wake()
+        self._optimizer.load(read_shares(folder / WEIGHTS), read_shares(folder / OPTIMIZER))
+
+    def sleep(self) -> None:
+        kept = [*self._policy.parameters(), *self._optimizer.tensors()]
+        kept += self._reference.parameters() if self._reference else ()
+        self._offload.release(kept, discard=self._optimizer.gradients())
+
+    def wake(self) -> None:
+        self._offload.restore()
+
+    def _run(
+        self,
+        stage: nn.Module,
+        examples: Sequence[Example],
+        finish: Callable[[Pass, Scores], Tensor],
+        entropy: bool = False,
+    ) -> None:
+        """Megatron's schedule over this rank's passes. The last stage calls `finish` on each."""
+        data = parallel_state.get_data_parallel_group()
+        passes = plan_passes(examples, data.size(), self._options.micro_batch_tokens)[data.rank()]
+        multiple = self._options.tensor_parallel if self._policy.config.sequence_parallel else 1
+
+        def forward(remaining: Iterator[Pass], module: nn.Module) -> tuple[Tensor, Any]:
+            current = next(remaining)
+            output = module(pack(self._model, current.row, self._model.device, multiple), entropy)
+            if isinstance(output, Scores):
+                output = finish(current, output)
+            return output, lambda loss: (loss, 0, {})  # with a count of tokens, and metrics
+
+        if not passes:
+            return
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(passes),
+            model=stage,
+            num_microbatches=len(passes),
+            seq_length=multiple,  # unused: stages tell each other their rows' lengths
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )

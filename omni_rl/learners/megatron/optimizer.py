@@ -1,0 +1,183 @@
+"""Megatron's gradient buffers and optimizer, made to update as the torch learner does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
+
+from omni_rl.core.options import OptimOptions
+from omni_rl.learners.megatron.groups import data_group, tensor_group
+from omni_rl.learners.megatron.stage import Stage
+from omni_rl.learners.megatron.transfer import join_shards, read_shard
+from omni_rl.learners.optimizer import MOMENTS, zero_state
+from omni_rl.learners.shares import from_all_ranks
+
+
+@dataclass(frozen=True)
+class _Master:
+    """The run of a flattened parameter that this rank updates."""
+
+    values: Tensor  # fp32
+    span: slice
+    adam: torch.optim.AdamW
+
+
+class StageOptimizer:
+    def __init__(self, stage: Stage, options: OptimOptions, distributed: bool) -> None:
+        self._options, self._distributed = options, distributed
+        self._links = {p: link for p, link in stage.links.items() if p.requires_grad}
+        self._steps = dict.fromkeys(self._links, 0)  # Adam's count, also where no run is held
+        buffers = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=distributed
+        )
+        self.wrapped = DistributedDataParallel(stage.config, buffers, stage)
+        config = OptimizerConfig(
+            lr=options.lr,
+            bf16=stage.config.bf16,
+            params_dtype=stage.config.params_dtype,
+            use_distributed_optimizer=distributed,
+        )
+        with torch.no_grad():  # in fp32 the masters are views, which must not be in a graph
+            self._chain = get_megatron_optimizer(
+                config, [self.wrapped], use_gloo_process_groups=False
+            )
+        self._parts = [part for part in self._chain.chained_optimizers if part.optimizer]
+        self._masters: dict[Tensor, _Master] = {}
+        for part in self._parts:
+            self._adopt(part)
+        # Only a tower's parameters can go unused. The buffers would show that as zeros.
+        self._optional = [p for p in stage.towers.parameters() if p.requires_grad]
+        self._used: set[Tensor] = set()
+        for parameter in self._optional:
+            parameter.register_post_accumulate_grad_hook(self._used.add)
+
+    def _adopt(self, part: Any) -> None:
+        """Give `part` torch's AdamW. Transformer Engine's has one step count for all weights."""
+        options, groups = self._options, part.optimizer.param_groups
+        empty = [
+            {"params": [], "weight_decay": options.weight_decay * g["wd_mult"]} for g in groups
+        ]
+        adam = torch.optim.AdamW(empty, options.lr, options.betas, options.eps, fused=True)
+        for ours, theirs in zip(adam.param_groups, groups, strict=True):
+            ours["params"] = theirs["params"]
+        part.optimizer = adam
+        if self._distributed:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                run = part._get_model_param_range_map(parameter)["param"]
+                values = groups[group]["params"][place]
+                self._masters[parameter] = _Master(values, slice(run.start, run.end), adam)
+            return
+        held = set(part.get_parameters())
+        for parameter in self._links:
+            if (values := getattr(parameter, "main_param", parameter)) in held:
+                self._masters[parameter] = _Master(values, slice(None), adam)
+
+    def begin(self) -> None:
+        self.wrapped.zero_grad_buffer()
+        self._used.clear()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Update, unless the gradient is not finite. Returns its norm before clipping."""
+        finalize_model_grads([self.wrapped])
+        self._chain.prepare_grads()
+        unused = self._unused_everywhere()
+        for parameter in unused & self._masters.keys():
+            self._masters[parameter].values.grad = None
+        masters = [master.values for master in self._masters.values()]
+        if math.isfinite(norm := float(self._chain.get_grad_norm())):
+            if self._options.max_grad_norm is not None:
+                clip_grad_by_total_norm_fp32(masters, self._options.max_grad_norm, norm)
+            for group in (group for part in self._parts for group in part.optimizer.param_groups):
+                group["lr"] = lr
+            self._chain.step_with_ready_grads()
+            for parameter in self._steps.keys() - unused:
+                self._steps[parameter] += 1
+        for master in masters:
+            master.grad = None
+        return norm
+
+    def _unused_everywhere(self) -> set[Tensor]:
+        used = from_all_ranks([self._links[parameter].sources for parameter in self._used])
+        names = {sources for each in used for sources in each}
+        return {p for p in self._optional if self._links[p].sources not in names}
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it keeps between updates."""
+        for master in self._masters.values():
+            yield master.values
+            yield from master.adam.state.get(master.values, {}).values()
+
+    def gradients(self) -> list[Tensor]:
+        return [vars(parameter)["main_grad"] for parameter in self._links]
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+        """From whole tensors. The masters keep all the precision that `weights` have."""
+        for part in self._parts:
+            part.optimizer.state.clear()
+        for parameter, link in self._links.items():
+            parameter.copy_(shard := read_shard(link, parameter, weights))
+            step = f"{link.sources[0]}.step"
+            self._steps[parameter] = int(state[step]) if step in state else 0
+            if (master := self._masters.get(parameter)) is None:
+                continue
+            master.values.view(-1).copy_(shard.flatten()[master.span])
+            if self._steps[parameter]:
+                master.adam.state[master.values] = own = zero_state(master.values)
+                own["step"].fill_(self._steps[parameter])
+                for kind in MOMENTS:
+                    shard = read_shard(link, parameter, state, f".{kind}")
+                    own[kind].view(-1).copy_(shard.flatten()[master.span])
+
+    def weights_to_write(self) -> Iterator[tuple[str, Tensor]]:
+        """Collective: this rank's share of the whole fp32 tensors. No two ranks get the same."""
+        for parameter, writes in self._turns():
+            master = self._masters.get(parameter)
+            whole = self._whole(parameter, master.values if master else None)
+            yield from whole.items() if writes else ()
+
+    def state_to_write(self) -> Iterator[tuple[str, Tensor]]:
+        """The same for Adam's state. A weight that never had a gradient has none."""
+        for parameter, writes in self._turns():
+            if not self._steps[parameter]:
+                continue
+            master = self._masters.get(parameter)
+            for kind in MOMENTS:
+                run = master.adam.state[master.values][kind] if master else None
+                whole = self._whole(parameter, run)
+                yield from ((f"{name}.{kind}", whole[name]) for name in whole if writes)
+            for name in self._links[parameter].sources if writes else ():
+                yield f"{name}.step", torch.tensor(self._steps[parameter])
+
+    def _turns(self) -> Iterator[tuple[Tensor, bool]]:
+        """Each parameter, and whether this rank writes it. Its holders take turns."""
+        for number, (parameter, link) in enumerate(self._links.items()):
+            if not vars(parameter)["shared"]:  # a tied head is the first stage's embedding
+                data, tensor = data_group(link), tensor_group(link)
+                place = data.rank() * tensor.size() + tensor.rank()
+                yield parameter, number % (data.size() * tensor.size()) == place
+
+    @torch.no_grad()
+    def _whole(self, parameter: Tensor, run: Tensor | None) -> dict[str, Tensor]:
+        link = self._links[parameter]
+        shard = torch.zeros_like(parameter, dtype=torch.float32)
+        if run is not None:
+            shard.view(-1)[self._masters[parameter].span] = run.view(-1)
+        if self._distributed:
+            # As integers, so that every bit survives the sum with the other ranks' zeros.
+            dist.all_reduce(shard.view(torch.int32), group=data_group(link))
+        return join_shards(link, shard)

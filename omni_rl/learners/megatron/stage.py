@@ -1,0 +1,168 @@
+"""This rank's part of the network: its pipeline stage's layers, and its shard of each."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.transformer.spec_utils import build_module
+from torch import Tensor, nn
+
+from omni_rl.learners.megatron.layers import (
+    Norm,
+    PackedRow,
+    layer_spec,
+    transformer_config,
+    uses_transformer_engine,
+)
+from omni_rl.learners.megatron.options import MegatronLearnerOptions
+from omni_rl.learners.megatron.weight_map import WeightMap
+from omni_rl.models.base import Model
+from omni_rl.models.dimensions import decoder_shape, rotary_tables
+from omni_rl.models.head import Scores, score_targets
+from omni_rl.models.network import encode_spans
+from omni_rl.models.packing import PackedBatch, Row, Targets
+from omni_rl.models.skeleton import replace_values, skeleton, towers
+
+
+class Stage(nn.Module):
+    """The first stage also holds the embedding and transformers' towers, the last the head.
+
+    Parameters start with no values. `links` says where each one's come from.
+    """
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, options: MegatronLearnerOptions, model: Model) -> None:
+        super().__init__()
+        self._model, self._recomputes = model, options.activation_checkpointing
+        self._shape = shape = decoder_shape(model)
+        self.config = config = transformer_config(options, model, shape)
+        self.pre_process = parallel_state.is_pipeline_first_stage()
+        self.post_process = parallel_state.is_pipeline_last_stage()
+        self.share_embeddings_and_output_weights = shape.tied_head
+        self._received: Tensor | None = None
+
+        network = skeleton(model, model.dtype)
+        if self._recomputes:
+            network.checkpoint_activations()
+        # Only its towers and rotary tables are used, so it is kept out of the module tree.
+        self._encode = partial(encode_spans, model, network.module)
+        self._rotary_tables = partial(rotary_tables, model, network.module)
+        self.towers = nn.ModuleDict(towers(network) if self.pre_process else {})
+        for parameter in self.towers.parameters():
+            replace_values(parameter, parameter.new_empty(parameter.shape))
+
+        table = partial(
+            tensor_parallel.VocabParallelEmbedding,
+            shape.vocabulary,
+            shape.width,
+            init_method=config.init_method,
+            config=config,
+        )
+        if self.pre_process:
+            self.embedding = table()
+        spec = layer_spec(config, uses_transformer_engine(options, model.device))
+        count = shape.layers // options.pipeline_parallel
+        layers = [build_module(spec, config=config, layer_number=n + 1) for n in range(count)]
+        self.layers = nn.ModuleDict({str(layer.layer_number - 1): layer for layer in layers})
+        if self.post_process:
+            self.norm = Norm(config, shape.width, shape.norm_eps)
+            self.head = self.embedding if shape.tied_head and self.pre_process else table()
+
+        held_experts = shape.experts // options.expert_parallel
+        weight_map = WeightMap(
+            shape,
+            model.name_prefix,
+            options.expert_tensor_parallel if shape.experts else options.tensor_parallel,
+            parallel_state.get_expert_model_parallel_rank() * held_experts,
+        )
+        self.links = {p: weight_map.link(name) for name, p in self.named_parameters()}
+        self._mark_parameters()
+
+    def _mark_parameters(self) -> None:
+        """Megatron reads these attributes to know which gradients to add up, and to count once."""
+        in_towers = set(self.towers.parameters())
+        tied_across_stages = self._shape.tied_head and self.pre_process != self.post_process
+        for parameter, link in self.links.items():
+            is_table = link.sources[0].endswith(".embed_tokens.weight")
+            marks = {
+                "tensor_model_parallel": link.dim is not None,
+                # Also without expert parallelism: experts have data-parallel groups of their own.
+                "allreduce": not link.expert,
+                # GPU kernels are not deterministic, and the copies of a tower must stay equal.
+                "average_gradients_across_tp_domain": parameter in in_towers,
+                "shared_embedding": is_table and tied_across_stages,
+                "shared": is_table and not self.pre_process,
+            }
+            vars(parameter).update(marks)
+            if link.sources[0].endswith(".mlp.gate.weight"):
+                parameter.requires_grad_("router" not in self._model.options.freeze)
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        """Megatron's schedule gives the stage before's output here."""
+        (self._received,) = received
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return (self.embedding if self.pre_process else self.head).weight
+
+    def forward(self, batch: PackedBatch, entropy: bool = False) -> Tensor | Scores:
+        """The last stage's scores, or the states [T, 1, width] for the next stage."""
+        states, deepstack = self._embed(batch.row) if self.pre_process else (self._received, [])
+        self._received = None
+        assert states is not None
+        cosines, sines = self._rotary_tables(batch.row.positions, states)
+        row = PackedRow(layout=batch.layout, cosines=cosines, sines=sines)
+        for number, layer in enumerate(self.layers.values()):
+            run = partial(_run_layer, layer, row)
+            recomputes = self._recomputes and states.requires_grad
+            states = tensor_parallel.checkpoint(run, False, states) if recomputes else run(states)
+            if number < len(deepstack):
+                states = states + deepstack[number]
+        return self._score(states, batch.targets, entropy) if self.post_process else states
+
+    def _embed(self, row: Row) -> tuple[Tensor, list[Tensor]]:
+        """The first layer's input, and what is added after each of the first layers."""
+        states, deepstack = self.embedding(row.ids), []
+        if row.spans:
+            media = self._encode(row.spans)
+            places = media.offsets.to(states.device)
+            states = states.index_copy(0, places, media.values.to(states.dtype))
+            for features in () if media.deepstack is None else media.deepstack.to(states.dtype):
+                deepstack.append(states.new_zeros(states.shape).index_copy(0, places, features))
+        return self._own_tokens(states), list(map(self._own_tokens, deepstack))
+
+    def _own_tokens(self, states: Tensor) -> Tensor:
+        if self.config.sequence_parallel:
+            # A copy, or the slice would keep the whole row alive.
+            return tensor_parallel.scatter_to_sequence_parallel_region(states[:, None]).clone()
+        return states[:, None]
+
+    def _score(self, states: Tensor, targets: Targets, entropy: bool) -> Scores:
+        states = self.norm(states)
+        if self.config.sequence_parallel:
+            # Every rank computes the same loss, so backward takes its slice and adds nothing up.
+            states = tensor_parallel.gather_from_sequence_parallel_region(
+                states, tensor_parallel_output_grad=False
+            )
+        predictors = states.squeeze(1).index_select(0, targets.predictors)
+        return score_targets(
+            self._logits,
+            tensor_parallel.copy_to_tensor_model_parallel_region(predictors),
+            targets,
+            vocabulary=self._shape.vocabulary,
+            banned=self._model.banned_ids,
+            entropy=entropy,
+        )
+
+    def _logits(self, states: Tensor) -> Tensor:
+        """Of one chunk of targets. Each rank computes its part of the vocabulary."""
+        own = F.linear(states, self.head.weight)
+        return tensor_parallel.gather_from_tensor_model_parallel_region(own)
+
+
+def _run_layer(layer: nn.Module, row: PackedRow, states: Tensor) -> Tensor:
+    output, _ = layer(states, attention_mask=None, packed_seq_params=row)
+    return output

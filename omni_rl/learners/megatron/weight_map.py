@@ -1,0 +1,97 @@
+"""How Megatron's parameters are cut from the tensors in a model's files. It needs no Megatron."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from omni_rl.models.dimensions import DecoderShape
+
+_OUTER = {"embedding.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
+# Held whole by every tensor-parallel rank. Transformer Engine folds a norm into the next layer.
+_WHOLE = {
+    "input_layernorm.weight": "input_layernorm",
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm",
+    "self_attention.q_layernorm.weight": "self_attn.q_norm",
+    "self_attention.k_layernorm.weight": "self_attn.k_norm",
+    "pre_mlp_layernorm.weight": "post_attention_layernorm",
+    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm",
+    "mlp.router.weight": "mlp.gate",
+}
+_MLP = re.compile(
+    r"mlp\.(?:experts\.(?:local_experts\.(?P<single>\d+)\.)?)?"
+    r"linear_fc(?P<matrix>[12])\.weight(?P<grouped>\d+)?"
+)
+
+
+@dataclass(frozen=True)
+class Link:
+    """From whole tensors in the files to the shards of one parameter, and back."""
+
+    sources: tuple[str, ...]  # names in the files
+    dim: int | None = None  # split over the tensor-parallel ranks; None if each holds it all
+    runs: tuple[int, ...] = ()  # several sources take turns, each with this many rows
+    expert: bool = False  # the expert-tensor-parallel ranks split it
+
+    def shard(self, tensors: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
+        if self.dim is not None:
+            tensors = [tensor.chunk(ranks, self.dim)[rank] for tensor in tensors]
+        if not self.runs:
+            return tensors[0]
+        turns = [t.unflatten(0, (-1, rows)) for t, rows in zip(tensors, self.runs, strict=True)]
+        return torch.cat(turns, dim=1).flatten(0, 1)
+
+    def whole(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
+        tensors = [shards[0] if len(shards) == 1 else torch.cat(list(shards), self.dim or 0)]
+        if self.runs:
+            turns = tensors[0].unflatten(0, (-1, sum(self.runs))).split(list(self.runs), dim=1)
+            tensors = [turn.flatten(0, 1) for turn in turns]
+        return dict(zip(self.sources, tensors, strict=True))
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    shape: DecoderShape
+    prefix: str  # of the names in the files
+    mlp_ranks: int = 1  # that split an MLP or an expert
+    first_expert: int = 0  # of this rank
+
+    def link(self, name: str) -> Link:
+        """For a parameter of a `Stage`."""
+        if name in _OUTER:
+            source = _OUTER["embedding.weight" if self.shape.tied_head else name]
+            return Link((self.prefix + source,), 0)
+        kind, _, rest = name.partition(".")
+        if kind == "towers":
+            return Link((self.prefix + rest,))
+        if kind == "norm":
+            return Link((f"{self.prefix}model.{name}",))
+        number, _, rest = rest.partition(".")
+        return self._layer_link(f"{self.prefix}model.layers.{number}", rest)
+
+    def _layer_link(self, layer: str, name: str) -> Link:
+        shape = self.shape
+        if name in _WHOLE:
+            return Link((f"{layer}.{_WHOLE[name]}.weight",))
+        if name == "self_attention.linear_proj.weight":
+            return Link((f"{layer}.self_attn.o_proj.weight",), 1)
+        owner, _, leaf = name.rpartition(".")
+        if owner == "self_attention.linear_qkv":
+            # Each key-value head comes with its own query heads.
+            head = shape.head_width
+            runs = (shape.heads // shape.kv_heads * head, head, head)
+            return Link(tuple(f"{layer}.self_attn.{part}_proj.{leaf}" for part in "qkv"), 0, runs)
+        if not (match := _MLP.fullmatch(name)):
+            raise KeyError(f"Megatron's {name} has no counterpart in {layer}.")
+        mlp, local = f"{layer}.mlp", match["single"] or match["grouped"]
+        if expert := local is not None:
+            mlp += f".experts.{self.first_expert + int(local)}"
+        if match["matrix"] == "2":
+            return Link((f"{mlp}.down_proj.weight",), 1, expert=expert)
+        # Each shard is its part of the gate, then its part of the up projection.
+        rows = shape.mlp_width // self.mlp_ranks
+        return Link((f"{mlp}.gate_proj.weight", f"{mlp}.up_proj.weight"), 0, (rows, rows), expert)

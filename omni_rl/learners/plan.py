@@ -1,0 +1,101 @@
+"""Dealing a batch out to data-parallel ranks. Every rank works out the same plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from omni_rl.core.types import Example, Prompt
+from omni_rl.learners.micro_batches import inseparable, micro_batches
+from omni_rl.models.packing import by_prompt
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One rank's forward pass."""
+
+    indices: list[int]  # into the batch
+    examples: list[Example]  # those of `indices`
+    fillers: list[Example]  # run after them in the same row, with no weight in the loss
+
+    @property
+    def row(self) -> list[Example]:
+        return self.examples + self.fillers
+
+
+def plan_passes(
+    examples: Sequence[Example], ranks: int, budget: int, match_media: bool = False
+) -> list[list[Pass]]:
+    """Equally many passes for each rank, since a rank that skipped a collective would hang all.
+
+    With `match_media`, passes that run at the same time also use the same towers.
+    """
+    cuts = []
+    for share in deal(examples, ranks):
+        batches = micro_batches([examples[index] for index in share], budget)
+        cuts.append([[share[place] for place in batch] for batch in batches])
+    passes: list[list[Pass]] = [[] for _ in range(ranks)]
+    for number in range(max(map(len, cuts))):
+        batches = [cut[number] if number < len(cut) else [] for cut in cuts]
+        members = [[examples[index] for index in batch] for batch in batches]
+        media = [_shortest_media(each) if match_media else {} for each in members]
+        # Where several ranks have a kind of media, its shortest item is the last one written.
+        items = sorted((i for each in media for i in each.items()), key=lambda i: -len(i[1]))
+        for rank in range(ranks):
+            lacking = [prompt for kind, prompt in dict(items).items() if kind not in media[rank]]
+            if not lacking and not members[rank]:
+                lacking = [Prompt((0,))]
+            passes[rank].append(Pass(batches[rank], members[rank], list(map(_filler, lacking))))
+    return passes
+
+
+def deal(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Each rank's indices, balanced by tokens. Groups are split only if ranks outnumber them."""
+
+    def own_tokens(indices: Sequence[int]) -> int:
+        return sum(len(examples[index].continuation) for index in indices)
+
+    def tokens(indices: Sequence[int]) -> int:
+        return len(examples[indices[0]].prompt) + own_tokens(indices)
+
+    groups = by_prompt(examples)
+    pieces = [inseparable(examples, group) for group in groups]
+    counts = [1] * len(groups)  # the ranks that each group gets
+    for _ in range(ranks - len(groups)):
+        if divisible := [n for n, count in enumerate(counts) if count < len(pieces[n])]:
+            counts[max(divisible, key=lambda n: tokens(groups[n]) / counts[n])] += 1
+    parts = [
+        part
+        for group, count in zip(pieces, counts, strict=True)
+        for part in _balance(group, list(map(own_tokens, group)), count)
+    ]
+    return _balance(parts, list(map(tokens, parts)), ranks)
+
+
+def _balance(items: Sequence[list[int]], sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Largest first, each into the lightest of `count` bins. A bin keeps the batch's order."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for number in sorted(range(len(items)), key=lambda number: -sizes[number]):
+        lightest = loads.index(min(loads))
+        bins[lightest] += items[number]
+        loads[lightest] += sizes[number]
+    return [sorted(indices) for indices in bins]
+
+
+def _shortest_media(examples: Sequence[Example]) -> dict[frozenset[int], Prompt]:
+    """The shortest item of each kind. Its placeholders tell which towers a kind needs."""
+    items = sorted(_media_alone(examples), key=len, reverse=True)
+    return {frozenset(item.ids): item for item in items}
+
+
+def _media_alone(examples: Sequence[Example]) -> Iterator[Prompt]:
+    for example in examples:
+        for segment in (example.prompt, example.continuation):
+            for span in segment.spans:
+                ids = segment.ids[span.offset : span.offset + span.length]
+                yield Prompt(ids, (replace(span, offset=0),))
+
+
+def _filler(prompt: Prompt) -> Example:
+    return Example("/filler", prompt, Prompt((0,)), (True,))

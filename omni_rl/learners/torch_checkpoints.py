@@ -1,0 +1,112 @@
+"""The torch learner's checkpoints. Any number of ranks reads what any other number wrote.
+
+One rank writes `weights/`, under the base model's file names, and `optimizer/`. Several write
+their shards through torch.distributed.checkpoint, under the network's parameter names, to
+`sharded_weights/` and `sharded_optimizer/`. All are safetensors: nothing is unpickled.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from omni_rl.models.base import Model
+from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weight_names import file_views
+
+SHARDED_WEIGHTS, SHARDED_OPTIMIZER = "sharded_weights", "sharded_optimizer"
+
+
+def saved_weights(folder: Path, model: Model) -> Mapping[str, Tensor]:
+    """The trained tensors, whole and named as in the base model's files."""
+    if (folder / SHARDED_WEIGHTS).is_dir():
+        return _UnderFileNames(Shards(folder / SHARDED_WEIGHTS), model)
+    return TensorFiles(folder / "weights")
+
+
+def saved_state(folder: Path) -> Mapping[str, Tensor]:
+    """Adam's state, whole. It is empty if no update has been made."""
+    if (folder / SHARDED_OPTIMIZER).is_dir():
+        return Shards(folder / SHARDED_OPTIMIZER)
+    return TensorFiles(folder / "optimizer") if (folder / "optimizer").is_dir() else {}
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Collective: each rank writes what it holds."""
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    try:
+        dcp.save(dict(tensors), storage_writer=writer)
+    except dcp.CheckpointException as error:  # not an Exception, and it hides a full disk
+        raise next(iter(error.failures.values()))[0] from None
+
+
+class _Reader(dcp.HuggingFaceStorageReader):
+    """Reads the files' headers once, rather than for every tensor."""
+
+    _metadata: Metadata | None = None
+
+    def read_metadata(self) -> Metadata:
+        self._metadata = self._metadata or super().read_metadata()
+        return self._metadata
+
+
+class Shards(Mapping[str, Tensor]):
+    """What `write_shards` wrote. Reading needs no process group."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(str(folder))
+        self.outlines = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            for name, entry in self._reader.read_metadata().state_dict_metadata.items()
+            if isinstance(entry, TensorStorageMetadata)
+        }
+
+    def read_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """For a sharded tensor, only this rank's part is read."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(dict(tensors), storage_reader=self._reader, no_dist=True)
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = torch.empty_like(self.outlines[name], device="cpu")
+        self.read_into({name: tensor})
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.outlines
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outlines)
+
+    def __len__(self) -> int:
+        return len(self.outlines)
+
+
+class _UnderFileNames(Mapping[str, Tensor]):
+    def __init__(self, shards: Shards, model: Model) -> None:
+        self._parameter_of = {
+            file_name: name
+            for name, outline in shards.outlines.items()
+            for file_name, _ in file_views(model, name, outline)
+        }
+        # A layer's experts are two parameters, whose hundreds of views are asked for in turn.
+        self._views = lru_cache(2)(lambda name: dict(file_views(model, name, shards[name])))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._views(self._parameter_of[name])[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameter_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameter_of)
+
+    def __len__(self) -> int:
+        return len(self._parameter_of)

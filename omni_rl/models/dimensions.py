@@ -1,0 +1,105 @@
+"""A model's sizes in our own terms, for learners that build the decoder themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from omni_rl.core.options import ModelSize
+from omni_rl.models.base import Model
+
+# Decoders made of RMS norms, rotary grouped-query attention and SwiGLU, and of nothing else.
+_LLAMA_LIKE = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_omni", "qwen3_omni_moe"}
+
+
+@dataclass(frozen=True)
+class DecoderShape:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int  # of each expert, in a mixture
+    vocabulary: int
+    norm_eps: float
+    qkv_bias: bool
+    qk_norm: bool
+    tied_head: bool
+    experts: int  # 0 in a dense model
+    experts_per_token: int
+    renormalises_experts: bool  # the chosen experts' weights add up to 1
+    deepstack_layers: int  # the first layers, after which visual features are added
+
+
+def unusual_feature(model: Model) -> str | None:
+    """What `DecoderShape` cannot describe in this model, if anything."""
+    config = model.text_config
+    if model.config.model_type not in _LLAMA_LIKE:
+        return f"the {model.config.model_type} architecture"
+    if config.hidden_act != "silu":
+        return f"hidden_act={config.hidden_act}"
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if getattr(config, "sliding_window", None) and "sliding_attention" in kinds:
+        return "sliding-window attention"
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1:
+        return "dense layers among layers of experts"
+    biases = (name for name in ("attention_bias", "mlp_bias") if getattr(config, name, False))
+    return next(biases, None)
+
+
+def decoder_shape(model: Model) -> DecoderShape:
+    """For a model with no `unusual_feature`."""
+    config, family = model.text_config, model.config.model_type
+    vision = getattr(model.network_config, "vision_config", None)
+    return DecoderShape(
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_width=getattr(config, "head_dim", 0)
+        or config.hidden_size // config.num_attention_heads,
+        mlp_width=config.moe_intermediate_size if model.expert_count else config.intermediate_size,
+        vocabulary=config.vocab_size,
+        norm_eps=config.rms_norm_eps,
+        qkv_bias=family.startswith("qwen2"),
+        qk_norm=family.startswith("qwen3"),
+        tied_head=bool(getattr(model.network_config, "tie_word_embeddings", False)),
+        experts=model.expert_count,
+        experts_per_token=getattr(config, "num_experts_per_tok", 0),
+        renormalises_experts=getattr(config, "norm_topk_prob", False),
+        deepstack_layers=len(getattr(vision, "deepstack_visual_indexes", ())),
+    )
+
+
+def rotary_tables(
+    model: Model, module: Any, positions: Tensor, like: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Cosines and sines [T, head width] for `positions` [3, T], in the dtype of `like`.
+
+    They are the family's own, so M-RoPE's sections, Qwen3's interleaving and any scaling hold.
+    """
+    rotary: Any = model.decoder(module).rotary_emb
+    cosines, sines = rotary(like, model.position_ids(positions))
+    return cosines.squeeze(0), sines.squeeze(0)
+
+
+def model_size(model: Model) -> ModelSize:
+    """From the config alone."""
+    module = model.empty_module()
+    parts = model.parts(module)
+
+    def count(names: Iterable[str]) -> int:
+        chosen: list[nn.Module] = [part for name in names for part in parts.get(name, ())]
+        return sum(parameter.numel() for part in chosen for parameter in part.parameters())
+
+    return ModelSize(
+        total=sum(parameter.numel() for parameter in module.parameters()),
+        towers=count(("audio", "vision")),
+        experts=sum(p.numel() for name, p in module.named_parameters() if ".experts." in name),
+        width=model.text_config.hidden_size,
+        layers=model.text_config.num_hidden_layers,
+        frozen=count(set(model.options.freeze)),
+    )

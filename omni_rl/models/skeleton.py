@@ -1,0 +1,47 @@
+"""A network whose parameters take no memory until they are filled, piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from omni_rl.models.base import Model, quiet_transformers
+from omni_rl.models.network import Network
+
+
+def skeleton(model: Model, dtype: torch.dtype) -> Network:
+    """Each parameter is one zero, repeated. Buffers are real: no file holds the rotary tables."""
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:  # a tied weight, which must stay one object
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(on_meta), quiet_transformers():
+        module = model.network_class._from_config(model.network_config, dtype=dtype)
+    # Off the meta device, so that adapters made for these layers keep their values.
+    for parameter in module.parameters():
+        hollow = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        replace_values(parameter, hollow)
+    return Network(model, module)
+
+
+def replace_values(parameter: Tensor, values: Tensor) -> None:
+    """In place, on any device, so that tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def towers(network: Network) -> dict[str, nn.Module]:
+    """The audio and vision towers, by their names in the module."""
+    parts = network.model.parts(network.module)
+    wanted = [*parts.get("audio", ()), *parts.get("vision", ())]
+    return {name: part for name, part in network.module.named_modules() if part in wanted}
+
+
+def repeated_layers(network: Network) -> Iterable[nn.Module]:
+    """The transformer layers of the decoder and of the towers."""
+    return [layer for layer in network.modules() if isinstance(layer, GradientCheckpointingLayer)]
