@@ -2,6 +2,9 @@
 # LoRA on Qwen2.5-Omni-3B, for one GPU. Add your own `data=`.
 defaults:
   - override /model: qwen2_5_omni_3b
+  - override /learner: torch
+  - override /sampler: torch
+  - override /cluster: local
 
 learner:
   activation_checkpointing: true

@@ -1,4 +1,4 @@
-"""Everything in this process, on one device."""
+"""Everything on one device: in this process, or with the sampler in a child of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from omni_rl.core.options import ClusterOptions, LearnerOptions, LearnerSetup, LocalSamplerOptions
+from omni_rl.cluster.turns import TakingTurns
+from omni_rl.core.options import (
+    ClusterOptions,
+    LearnerOptions,
+    LearnerSetup,
+    LocalSamplerOptions,
+    RankedSamplerOptions,
+)
 from omni_rl.core.protocols import Learner, Sampler, Workers
 
 if TYPE_CHECKING:
@@ -15,22 +22,32 @@ if TYPE_CHECKING:
 
 
 class LocalClusterOptions(ClusterOptions):
-    """One process and one device. The torch sampler reads the torch learner's weights in place."""
+    """One device, without Ray. The torch sampler reads the torch learner's weights in place."""
 
     @model_validator(mode="after")
     def _one_worker(self) -> Self:
         if self.nodes * self.workers_per_node > 1:
-            raise ValueError("cluster=local is one worker on one machine.")
+            raise ValueError(
+                "cluster=local is one worker on one machine. For more, use cluster=ray."
+            )
         return self
 
     def build(
         self, learner: LearnerOptions, sampler: LocalSamplerOptions, setup: LearnerSetup
     ) -> Workers:
+        if not isinstance(sampler, RankedSamplerOptions):
+            built = learner.build(setup)
+            return LocalWorkers(built, sampler.build(setup.model, getattr(built, "network", None)))
+        sampler.require_installed()
         built = learner.build(setup)
-        return LocalWorkers(built, sampler.build(setup.model, getattr(built, "network", None)))
+        built.sleep()  # the sampler sizes its cache by the memory that is free
+        return TakingTurns(LocalWorkers(built, _in_a_child(sampler, setup.model, sleeps=True)))
 
     def build_sampler(self, sampler: LocalSamplerOptions, model: Model) -> Sampler:
-        return sampler.build(model)
+        if not isinstance(sampler, RankedSamplerOptions):
+            return sampler.build(model)
+        sampler.require_installed()
+        return _in_a_child(sampler, model, sleeps=False)
 
 
 @dataclass(frozen=True)
@@ -43,3 +60,19 @@ class LocalWorkers:
 
     def close(self) -> None:
         self.sampler.close()
+
+
+def _in_a_child(options: RankedSamplerOptions, model: Model, sleeps: bool) -> Sampler:
+    from omni_rl.cluster.calls import results
+    from omni_rl.cluster.process import ChildRank
+    from omni_rl.cluster.remote_sampler import RemoteSampler
+
+    options.check_layout(model, 1)
+    child = ChildRank()
+    try:
+        results(child.call("join", model, child.rendezvous, 0, 1))
+        results(child.call("build_sampler", options, model, sleeps))
+    except BaseException:
+        child.close()
+        raise
+    return RemoteSampler(child, 1, child.close, "ipc" if model.device.type == "cuda" else "memory")

@@ -65,7 +65,7 @@ class Composition:
         for layer in self._selection.layers:
             swapped = self._swapped_under(layer)
             for key, value in layer.values.items():
-                if self._is_for_another_command(key):
+                if self._is_for_another_command(key) or self._is_unused_layout(key, layer, swapped):
                     continue
                 if key[0] in swapped:
                     if key in brought or not (_carries_over(key) and find_option(self.known, key)):
@@ -130,6 +130,15 @@ class Composition:
             key[0] in groups_of(other) or find_option(known_options(other, {}), key)
             for other in others
         )
+
+    def _is_unused_layout(self, key: Key, layer: Layer, swapped: set[str]) -> bool:
+        """A layout is for training, and a model's is for the cluster that the model brings."""
+        part = self.parts.get(key[:1])
+        if part is None or key[-1] not in part.training_layout:
+            return False
+        if "learner" not in self.groups:
+            return layer.group in ("model", "recipe")
+        return layer.group == "model" and "cluster" in swapped
 
     def _check_key(self, key: Key, where: str = "") -> None:
         if find_option(self.known, key):

@@ -67,6 +67,10 @@ class PluginOptions(Options, ABC):
     plugin: str = ""
     """The entry point that these options belong to. Choosing the group sets it."""
 
+    # Fields that fit a training run onto its GPUs. `eval` takes none from a model or a recipe, and
+    # a model's are dropped when its cluster is swapped.
+    training_layout: ClassVar[frozenset[str]] = frozenset()
+
 
 class ModelOptions(PluginOptions):
     path: str | None = None
@@ -271,9 +275,6 @@ class SamplerOptions(PluginOptions):
     temperature: NonNegativeFloat = 1.0
     """Of training rollouts and of `eval`. Validation is greedy."""
 
-    # Fields that fit the sampler into a training run. `eval` takes none from a model or recipe.
-    training_layout: ClassVar[frozenset[str]] = frozenset()
-
 
 class LocalSamplerOptions(SamplerOptions):
     """A sampler that holds the weights and speaks tokens."""
@@ -324,6 +325,8 @@ class ClusterOptions(PluginOptions):
     """Machines."""
     workers_per_node: PositiveInt = 1
     """One per GPU; processes on a CPU."""
+
+    training_layout = frozenset({"nodes", "workers_per_node"})
 
     @property
     def learner_ranks(self) -> int:

@@ -41,6 +41,9 @@ class MegatronLearnerOptions(LearnerOptions):
     transformer_engine: bool | None = None
     """Use Transformer Engine's layers. null uses them on a GPU if it is installed."""
 
+    training_layout = frozenset(
+        {"tensor_parallel", "pipeline_parallel", "expert_parallel", "expert_tensor_parallel"}
+    )
     # A checkpoint holds whole tensors, so any layout loads it.
     free_on_resume = LearnerOptions.free_on_resume | {
         "tensor_parallel",

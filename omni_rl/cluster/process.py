@@ -1,0 +1,66 @@
+"""One worker in a child process of the driver, without Ray."""
+
+from __future__ import annotations
+
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+from omni_rl.cluster.calls import Ranks, WorkerError
+from omni_rl.cluster.companion import Companion, run_as_companion
+from omni_rl.cluster.network import LOOPBACK, confine_to
+
+_NAME = "The sampler's process"
+
+
+class ChildRank:
+    """`Ranks` of one."""
+
+    def __init__(self) -> None:
+        self._child = Companion(__name__)
+        self._caller = ThreadPoolExecutor(max_workers=1)
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, part: slice) -> Ranks:
+        return self
+
+    def call(self, method: str, *arguments: Any) -> list[Future[Any]]:
+        return [self._caller.submit(self._ask, method, pickle.dumps(arguments))]
+
+    @property
+    def rendezvous(self) -> str:
+        return (self._child.scratch / "rendezvous").as_uri()
+
+    def close(self) -> None:
+        self._child.close()
+        self._caller.shutdown()
+
+    def _ask(self, method: str, arguments: bytes) -> Any:
+        try:
+            result, error = self._child.ask((method, arguments))
+        except EOFError as ending:
+            raise WorkerError(f"{_NAME} died ({ending}). Its last output is above.") from None
+        if error is not None:
+            raise error
+        return result
+
+
+def _serve(connection: Connection) -> None:
+    confine_to(LOOPBACK)
+
+    from omni_rl.cluster.worker import Worker
+
+    worker = Worker(_NAME)
+    while True:
+        method, arguments = connection.recv()
+        try:
+            connection.send((worker.run(method, arguments), None))
+        except Exception as error:
+            connection.send((None, error))
+
+
+if __name__ == "__main__":
+    run_as_companion(_serve)

@@ -1,0 +1,99 @@
+"""Worker processes as Ray actors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from omni_rl.cluster.calls import WorkerError, results
+from omni_rl.cluster.ray_actor import Place, WorkerActor
+from omni_rl.cluster.ray_placement import Placement
+from omni_rl.models.base import Model
+
+
+@dataclass(frozen=True)
+class Actor:
+    ray: Any
+    name: str
+    handle: Any
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Start a method of `WorkerActor`."""
+        return self.watch(getattr(self.handle, method).remote(*arguments))
+
+    def watch(self, reference: Any) -> Future[Any]:
+        """One of this actor's results, or its own error in place of Ray's."""
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+        reference.future().add_done_callback(partial(self._pass_on, outcome))
+        return outcome
+
+    def _pass_on(self, outcome: Future[Any], done: Future[Any]) -> None:
+        if (error := done.exception()) is None:
+            outcome.set_result(done.result())
+        elif isinstance(error, self.ray.exceptions.RayTaskError):
+            outcome.set_exception(error.cause)
+        else:
+            outcome.set_exception(WorkerError(f"{self.name} died. Ray says: {error}"))
+
+
+@dataclass(frozen=True)
+class RayRanks:
+    actors: Sequence[Actor]
+    places: Sequence[Place]
+
+    @classmethod
+    def start(
+        cls,
+        placement: Placement,
+        role: str,
+        slots: range,
+        stack: ExitStack,
+        hosts: RayRanks | None = None,
+    ) -> RayRanks:
+        """An actor in each slot. With `hosts`, each shares the device of its host there."""
+        ray, actors = placement.ray, []
+        for rank, slot in enumerate(slots):
+            options = placement.actor_options(slot, guest=hosts is not None)
+            handle = ray.remote(WorkerActor).options(**options).remote()
+            stack.callback(ray.kill, handle)
+            actors.append(Actor(ray, f"{role} rank {rank}", handle))
+        places = results([actor.call("place") for actor in actors])
+        for actor, place in zip(actors, hosts.places if hosts else places, strict=True):
+            name = f"{actor.name} on {place.ip}"
+            actor.call("start", name, place.gpu, str(Path.cwd()), sys.path).result()
+        return cls(actors, places)
+
+    def __len__(self) -> int:
+        return len(self.actors)
+
+    def __getitem__(self, part: slice) -> RayRanks:
+        return RayRanks(self.actors[part], self.places[part])
+
+    def call(self, method: str, *arguments: Any) -> list[Future[Any]]:
+        ray = self.actors[0].ray
+        # As bytes, since arrays that Ray itself unpacks are read-only.
+        shared = ray.put(ray.cloudpickle.dumps(arguments))
+        return [actor.call("run", method, shared) for actor in self.actors]
+
+    def join(self, model: Model) -> list[Future[Any]]:
+        """Have these ranks form their default process group."""
+        first = self.places[0]
+        rendezvous = first.file
+        if any(place.ip != first.ip for place in self.places):
+            rendezvous = f"tcp://{first.ip}:{self.free_port()}"
+        calls = (
+            self[rank : rank + 1].call("join", model, rendezvous, rank, len(self))
+            for rank in range(len(self))
+        )
+        return [call for (call,) in calls]
+
+    def free_port(self) -> int:
+        """On the first rank's machine."""
+        return int(self.actors[0].call("free_port").result())

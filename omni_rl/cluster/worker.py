@@ -1,0 +1,102 @@
+"""What runs in each worker process, however it was started."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from omni_rl.cluster.buckets import Bucket, Carrier, Route
+from omni_rl.cluster.calls import PeerLostError, WorkerError
+from omni_rl.cluster.plain_rank import PlainRank
+from omni_rl.core.errors import OmniError
+from omni_rl.core.options import (
+    LearnerOptions,
+    LearnerSetup,
+    LocalSamplerOptions,
+    RankedSamplerOptions,
+)
+from omni_rl.core.protocols import Learner
+from omni_rl.core.ranks import Request, SamplerRank
+from omni_rl.core.types import Prompt, Turn
+from omni_rl.models.base import Model
+
+_TIMEOUT = timedelta(hours=1)  # of a collective; ranks wait while one of them writes a checkpoint
+_PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError")
+
+
+class Worker:
+    """One rank of a learner or of a sampler. The driver calls its methods by name."""
+
+    learner: Learner
+    sampler: SamplerRank
+    carrier: Carrier
+    _stream: Iterator[Any]
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def run(self, method: str, arguments: bytes) -> Any:
+        """`method` may be dotted. Whatever goes wrong comes back as an error that pickles."""
+        with self.reporting():
+            return attrgetter(method)(self)(*pickle.loads(arguments))
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OmniError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename:  # such as a full disk
+                raise
+            kind = PeerLostError if _PEER_LOST.search(str(error)) else WorkerError
+            raise kind(f"{self._name} failed.\n{traceback.format_exc().rstrip()}") from None
+
+    def join(self, model: Model, rendezvous: str, rank: int, size: int) -> None:
+        """Form torch.distributed's default group."""
+        on_gpu = model.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(model.device)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, rendezvous, _TIMEOUT, size, rank)
+        self.carrier = Carrier(model.device)
+
+    def build_learner(self, options: LearnerOptions, setup: LearnerSetup) -> None:
+        self.learner = options.build(setup)
+
+    def build_sampler(self, options: LocalSamplerOptions, model: Model, sleeps: bool) -> None:
+        if isinstance(options, RankedSamplerOptions):
+            self.sampler = options.build_rank(model, sleeps)
+        else:
+            self.sampler = PlainRank(options.build(model))
+
+    def advance(
+        self, new: Sequence[Request], dropped: Sequence[int]
+    ) -> dict[int, Turn | OmniError]:
+        """The turns go back without their prompts, which the driver has and which hold media."""
+        return {
+            id: replace(result, prompt=Prompt(())) if isinstance(result, Turn) else result
+            for id, result in self.sampler.advance(new, dropped).items()
+        }
+
+    def open_weights(self, route: Route | None, limit: int) -> None:
+        self._stream = self.carrier.pack(self.learner.weights(), route, limit)
+
+    def next_bucket(self) -> tuple[bool, Bucket | None]:
+        """Whether there was another bucket, and that bucket if this rank sends it."""
+        for bucket in self._stream:
+            return True, bucket
+        return False, None
+
+    def take(self, bucket: Bucket) -> None:
+        self.sampler.take(self.carrier.unpack(bucket))

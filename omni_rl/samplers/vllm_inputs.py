@@ -1,0 +1,107 @@
+"""Prompts, sampling parameters and adapters in the forms that vLLM takes."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import vllm
+from safetensors import safe_open
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+
+from omni_rl.core.errors import UserError
+from omni_rl.core.files import read_json
+from omni_rl.core.types import SAMPLE_RATE, Media, Prompt, SamplingParams
+from omni_rl.models.base import Model, Prepared
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
+
+
+def engine_prompt(model: Model, prompt: Prompt) -> Any:
+    """vLLM expands the placeholders itself, so it gets one for each item."""
+    items = [(span.media, model.prepare(span.media)) for span in prompt.spans]
+    data: dict[str, list[Any]] = defaultdict(list)
+    for media, item in items:
+        if item.waveform is not None:
+            data["audio"].append((item.waveform, SAMPLE_RATE))
+        if item.frames is not None:
+            data[media.kind].append(item.frames[0] if media.kind == "image" else item.frames)
+    settings: dict[str, Any] = {}
+    if "image" in data or "video" in data:
+        settings["do_resize"] = False  # the frames have their size already
+    if "video" in data:
+        _check_videos(model, items)
+        settings["fps"] = model.options.video_fps
+        settings["use_audio_in_video"] = any(_is_sound_film(item) for _, item in items)
+    inputs = {"multi_modal_data": dict(data), "mm_processor_kwargs": settings}
+    return {"prompt_token_ids": model.collapse(prompt), **{k: v for k, v in inputs.items() if v}}
+
+
+def _is_sound_film(item: Prepared) -> bool:
+    return item.frames is not None and item.waveform is not None
+
+
+def _check_videos(model: Model, items: Sequence[tuple[Media, Prepared]]) -> None:
+    """Refuse what vLLM would give other positions than transformers does, without a word."""
+    for media, item in items:
+        cause = ""
+        if (item.positions % 1).any():
+            cause = f"it rounds the frames' times at model.video_fps={model.options.video_fps:g}"
+        elif not _is_sound_film(item):
+            continue
+        elif model.config.model_type == "qwen2_5_omni":
+            cause = "it misplaces the sound of a video in Qwen2.5-Omni"
+        elif not all(_is_sound_film(other) or each.kind == "image" for each, other in items):
+            cause = "beside a video with sound it takes neither a clip nor a silent video"
+        elif item.positions[0, -1] < item.positions.max():
+            cause = "it misplaces the text after a video that is this large and short"
+        if cause:
+            raise UserError(f"sampler=vllm cannot take {media}: {cause}. Use sampler=torch.")
+
+
+def engine_params(model: Model, params: SamplingParams, room: int) -> vllm.SamplingParams:
+    return vllm.SamplingParams(
+        max_tokens=min(params.max_new_tokens, room),
+        temperature=params.temperature,
+        seed=params.seed % 2**63,
+        logprobs=0,  # the sampled token's alone
+        logit_bias=dict.fromkeys(model.banned_ids, -math.inf) or None,
+        ignore_eos=True,
+        stop_token_ids=list(model.stop_ids),
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def open_adapter(model: Model, folder: Path) -> tuple[LoRARequest, dict[str, Any]]:
+    """The request that applies an adapter, and the engine arguments that it needs.
+
+    vLLM passes over the tensors that it has no place for, so those are refused here.
+    """
+    folder = folder.expanduser().resolve()
+    instead = "Export the checkpoint without adapter=true and give that folder as model.path."
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise UserError(
+            f"sampler.adapter={folder} has no adapter_model.safetensors. "
+            "`export adapter=true` makes such a folder."
+        )
+    if model.expert_count:
+        raise UserError(f"sampler.adapter does not take a mixture of experts. {instead}")
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        names = [name.removeprefix("base_model.model.") for name in sorted(file.keys())]
+    for name in names:
+        layer = f"{name.rpartition('.lora_')[0]}.weight"
+        if not name.startswith(f"{model.name_prefix}model.") or layer not in model.files:
+            raise UserError(
+                f"sampler.adapter={folder} holds {name}, which vLLM would ignore: it adapts only "
+                f"the layers under {model.name_prefix}model. {instead}"
+            )
+    rank = read_json(folder / "adapter_config.json")["r"]
+    if rank > _LORA_RANKS[-1]:
+        raise UserError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}. {instead}")
+    reserved = min(size for size in _LORA_RANKS if size >= rank)
+    return LoRARequest("adapter", 1, str(folder)), {"enable_lora": True, "max_lora_rank": reserved}

@@ -1,0 +1,117 @@
+"""The options of the vLLM sampler. Importing this imports neither torch nor vLLM."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from omni_rl.core.errors import UserError, require_extra
+from omni_rl.core.options import ModelSize, RankedSamplerOptions
+from omni_rl.core.ranks import SamplerRank
+
+if TYPE_CHECKING:
+    from omni_rl.models.base import Model
+
+
+class VllmSamplerOptions(RankedSamplerOptions):
+    """vLLM, in processes of its own, with tensor, expert and data parallelism."""
+
+    tensor_parallel: PositiveInt = 1
+    """Workers that share each layer's heads and matrices. Further workers hold further copies."""
+    expert_parallel: PositiveInt = 1
+    """Workers that a layer's experts are dealt out to: 1, or a multiple of `tensor_parallel`."""
+    memory_share: Annotated[float, Field(gt=0, lt=1)] = 0.85
+    """The share of each GPU that the weights and the KV cache take while they are awake."""
+    context_length: Annotated[int, Field(ge=2)] = 16384
+    """Tokens of a prompt and its reply together, at most the model's own limit."""
+    max_batch: PositiveInt = 256
+    """Sequences that are decoded together."""
+    adapter: Path | None = None
+    """For `eval`: a folder from `export adapter=true`, applied on top of `model.path`."""
+    engine_args: dict[str, Any] = {}
+    """Further arguments of vLLM's `EngineArgs`, such as enforce_eager. They override ours."""
+
+    training_layout = frozenset(
+        {"tensor_parallel", "expert_parallel", "memory_share", "context_length"}
+    )
+    free_on_resume = frozenset({"tensor_parallel", "expert_parallel", "memory_share", "max_batch"})
+
+    @model_validator(mode="after")
+    def _experts_span_whole_tensor_groups(self) -> Self:
+        if self.expert_parallel > 1 and self.expert_parallel % self.tensor_parallel:
+            raise ValueError(
+                f"sampler.expert_parallel={self.expert_parallel} must be 1 or a multiple of "
+                f"sampler.tensor_parallel={self.tensor_parallel}."
+            )
+        return self
+
+    @property
+    def replica_ranks(self) -> int:
+        return max(self.tensor_parallel, self.expert_parallel)
+
+    def check_layout(self, model: Model, ranks: int) -> None:
+        self._check_heads(model)
+        experts, parallel = model.expert_count, self.expert_parallel
+        if parallel > 1 and (not experts or experts % parallel):
+            raise UserError(
+                f"sampler.expert_parallel={parallel} does not divide the model's {experts} "
+                f"experts. Use {_divisors(experts or 1)}."
+            )
+        if ranks % self.replica_ranks:
+            key = "expert_parallel" if parallel > self.tensor_parallel else "tensor_parallel"
+            raise UserError(
+                f"sampler.{key}={self.replica_ranks} needs a multiple of {self.replica_ranks} "
+                f"sampler workers, and the cluster has {ranks}. Lower it, or give more with "
+                "cluster=ray cluster.workers_per_node=N."
+            )
+
+    def memory(self, size: ModelSize, ranks: int) -> Mapping[str, float]:
+        dense = (size.total - size.experts) / self.tensor_parallel
+        return {"weights": (dense + size.experts / self.replica_ranks) * size.value_bytes}
+
+    def require_installed(self) -> None:
+        require_extra("vllm", "vllm")
+
+    def build_rank(self, model: Model, sleeps: bool) -> SamplerRank:
+        # vLLM reads these as it is imported. Without an address it finds one by way of 8.8.8.8.
+        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+        from omni_rl.models.base import quiet_transformers
+        from omni_rl.samplers.vllm_rank import VllmRank
+
+        with quiet_transformers(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return VllmRank(self, model, sleeps)
+
+    def _check_heads(self, model: Model) -> None:
+        text = model.text_config
+        heads = {"attention": text.num_attention_heads}
+        if audio := getattr(model.network_config, "audio_config", None):
+            heads["audio"] = audio.encoder_attention_heads
+            heads["vision"] = model.network_config.vision_config.num_heads
+        heads["KV"] = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+
+        def misfits(ranks: int) -> list[str]:
+            # With more ranks than KV heads, vLLM gives several ranks a copy of each.
+            return [
+                f"{count} {kind} heads"
+                for kind, count in heads.items()
+                if count % ranks and not (kind == "KV" and ranks % count == 0)
+            ]
+
+        if found := misfits(self.tensor_parallel):
+            sizes = [str(n) for n in range(1, heads["attention"] + 1) if not misfits(n)]
+            raise UserError(
+                f"sampler.tensor_parallel={self.tensor_parallel} does not divide the model's "
+                f"{' or its '.join(found)}. Use {' or '.join(sizes)}."
+            )
+
+
+def _divisors(number: int) -> str:
+    return " or ".join(str(n) for n in range(1, number + 1) if number % n == 0)

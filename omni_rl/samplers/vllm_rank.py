@@ -1,0 +1,138 @@
+"""One process of the vLLM sampler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from omni_rl.core.errors import OmniError, PromptTooLongError, UserError
+from omni_rl.core.ranks import Request
+from omni_rl.core.types import Turn
+from omni_rl.models.base import Model
+from omni_rl.samplers.vllm_engine import start_engine
+from omni_rl.samplers.vllm_inputs import engine_params, engine_prompt, open_adapter
+from omni_rl.samplers.vllm_options import VllmSamplerOptions
+from omni_rl.samplers.vllm_weights import WeightUpdate, expected_shapes
+
+_STEPS = 8  # between looks for new requests. Not a time, on which the ranks would disagree.
+
+
+class VllmRank:
+    """A lane is a tensor-parallel group. A replica's lanes share experts but not requests."""
+
+    def __init__(self, options: VllmSamplerOptions, model: Model, sleeps: bool) -> None:
+        self._model = model
+        self._lanes = options.replica_ranks // options.tensor_parallel
+        self._lane, place = divmod(dist.get_rank(), options.tensor_parallel)
+        self._reports = place == 0
+        self._adapter, arguments = None, {}
+        if options.adapter:
+            self._adapter, arguments = open_adapter(model, options.adapter)
+        on_gpu = model.device.type == "cuda"
+        self._frees_memory = sleeps or not on_gpu  # a CPU's sleep needs no allocator of its own
+        self._engine = start_engine(
+            options, model, enable_sleep_mode=sleeps and on_gpu, **arguments
+        )
+        self._running: dict[int, tuple[Request, float]] = {}  # with the temperature in use
+        self._version = 0
+        self._update: WeightUpdate | None = None  # begun, and not yet whole
+
+    def advance(
+        self, new: Sequence[Request], dropped: Sequence[int]
+    ) -> Mapping[int, Turn | OmniError]:
+        if self._update is not None:
+            raise OmniError("The sampler's last weight update failed, so it cannot sample.")
+        self._drop(dropped)
+        results: dict[int, Turn | OmniError] = {}
+        for request in new:
+            if request.group % self._lanes == self._lane:
+                try:
+                    self._add(request)
+                except OmniError as error:  # the other lanes must not be left waiting
+                    results[request.id] = error
+        for _ in range(_STEPS):
+            if not self._engine.has_unfinished_requests():  # in any lane
+                break
+            for output in self._engine.step():
+                if output.finished:
+                    results[int(output.request_id)] = self._result(output)
+        return results if self._reports else {}
+
+    def begin_update(self, version: int) -> None:
+        if self._adapter is not None:
+            raise UserError("sampler.adapter is for eval. To train adapters, use learner.lora.")
+        self._drop(list(self._running))
+        if "weights" in self._engine.model_executor.sleeping_tags:
+            self._engine.wake_up(["weights"])
+        if self._update is not None:
+            self._update.close()
+        self._version, self._update = version, WeightUpdate(self._engine, self._shapes)
+
+    def take(self, tensors: Sequence[tuple[str, Tensor]]) -> None:
+        assert self._update is not None
+        self._update.take(tensors)
+
+    def finish_update(self) -> None:
+        assert self._update is not None
+        self._update.finish()
+        if not self._engine.reset_prefix_cache():
+            raise OmniError("vLLM kept keys and values that the older weights computed.")
+        self._engine.reset_mm_cache()
+        self._engine.reset_encoder_cache()  # the one above leaves the towers' outputs
+        self._update = None
+        if self._model.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def sleep(self) -> None:
+        self._drop(list(self._running))
+        if self._frees_memory and not self._engine.is_sleeping():
+            self._engine.sleep(level=1)  # the weights go to the CPU; the KV cache is discarded
+
+    def wake(self) -> None:
+        if self._engine.is_sleeping():
+            self._engine.wake_up(sorted(self._engine.model_executor.sleeping_tags))
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return expected_shapes(self._model)
+
+    def _drop(self, ids: Sequence[int]) -> None:
+        if known := [str(id) for id in ids if self._running.pop(id, None)]:
+            self._engine.abort_request(known)
+
+    def _add(self, request: Request) -> None:
+        length, context = len(request.prompt), self._engine.model_config.max_model_len
+        if length >= context:
+            raise PromptTooLongError(
+                f"The conversation has {length} tokens, which leaves no room in the maximum "
+                f"context length of {context} (sampler.context_length)."
+            )
+        prompt = engine_prompt(self._model, request.prompt)
+        params = engine_params(self._model, request.params, context - length)
+        self._engine.add_request(str(request.id), prompt, params, lora_request=self._adapter)
+        # vLLM raises a temperature that is nearly 0, and scores a greedy reply at 1.
+        self._running[request.id] = request, params.temperature or 1.0
+
+    def _result(self, output: Any) -> Turn | OmniError:
+        request, temperature = self._running.pop(int(output.request_id))
+        prompt, reply = request.prompt, output.outputs[0]
+        if tuple(output.prompt_token_ids) != prompt.ids:
+            media = ", ".join(str(span.media) for span in prompt.spans)
+            return OmniError(
+                f"vLLM expanded a prompt ({media}) to {len(output.prompt_token_ids)} ids that are "
+                f"not the learner's {len(prompt)}. Use sampler=torch for this model or data."
+            )
+        ids = tuple(reply.token_ids)
+        logprobs = tuple(each[id].logprob for each, id in zip(reply.logprobs, ids, strict=True))
+        if not ids:
+            return OmniError(f"vLLM gave no reply ({reply.finish_reason}).")
+        if not all(map(math.isfinite, logprobs)):
+            return OmniError("The model's logits are not finite: it has diverged. Lower optim.lr.")
+        truncated = ids[-1] not in self._model.stop_ids
+        return Turn(prompt, ids, logprobs, temperature, self._version, truncated)
