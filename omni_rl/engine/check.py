@@ -7,16 +7,16 @@ from omni_rl.engine.resources import check_memory, check_resources
 
 
 def check(options: TrainOptions) -> None:
-    check_resources(options)
+    check_resources(options, may_submit=True)
     built = options.data.build()  # a missing or ambiguous file is reported before torch loads
 
     from omni_rl.engine.inspection import inspect_data, render_report
     from omni_rl.engine.parts import GIVEN_REPLIES
 
     model = options.model.build()
+    estimate = check_memory(options, model, may_submit=True)  # before the slow pass over the data
     report = inspect_data(options.data, model, GIVEN_REPLIES[options.algo.source], built)
-    print(render_report(report), flush=True)
+    print(render_report(report), estimate, sep="\n", flush=True)
     report.require_usable()
-    check_memory(options, model)
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
     print(f"The options, data and resources are in order.{skipped}")

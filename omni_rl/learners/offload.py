@@ -30,6 +30,6 @@ class Offload:
             storage, size, copy = self._emptied.pop()
             storage.resize_(size)
             if copy is None:
-                storage.fill_(0)
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
             else:
                 storage.copy_(copy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from omni_rl.models.network import Network
 def skeleton(model: Model, dtype: torch.dtype) -> Network:
     """Each parameter is one zero, repeated. Buffers are real: no file holds the rotary tables."""
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # a tied weight, which must stay one object
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

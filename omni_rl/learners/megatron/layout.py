@@ -95,6 +95,6 @@ def megatron_memory(
     optimized = trained = dense - size.frozen + experts
     if options.distributed_optimizer:
         optimized = ((dense - size.frozen) * tensor * stages + size.experts) / ranks
-    # The first stage has as many micro-batches under way as there are stages.
+    # Stages save no activations: the first has as many passes under way as there are stages.
     activations = activation_bytes(options, size, tensor)
     return state_bytes(size, dense + experts, trained, optimized, reference) | activations

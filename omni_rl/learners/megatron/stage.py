@@ -18,7 +18,7 @@ from omni_rl.learners.megatron.layers import (
     uses_transformer_engine,
 )
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
-from omni_rl.learners.megatron.weight_map import WeightMap
+from omni_rl.learners.megatron.weight_map import Link, WeightMap
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import decoder_shape, rotary_tables
 from omni_rl.models.head import Scores, score_targets
@@ -79,7 +79,9 @@ class Stage(nn.Module):
             options.expert_tensor_parallel if shape.experts else options.tensor_parallel,
             parallel_state.get_expert_model_parallel_rank() * held_experts,
         )
-        self.links = {p: weight_map.link(name) for name, p in self.named_parameters()}
+        self.links: dict[Tensor, Link] = {
+            parameter: weight_map.link(name) for name, parameter in self.named_parameters()
+        }
         self._mark_parameters()
 
     def _mark_parameters(self) -> None:
