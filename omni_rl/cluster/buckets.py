@@ -48,6 +48,11 @@ class Carrier:
         if self._nccl.disabled:  # it would then skip every broadcast without a word
             raise RuntimeError("vLLM could not load NCCL, or VLLM_DISABLE_PYNCCL is set.")
 
+    def make_room(self) -> None:
+        """Give back what the sender's activations have left cached, for the sampler's weights."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def pack(
         self, stream: Iterable[tuple[str, Tensor]], route: Route | None, limit: int
     ) -> Iterator[Bucket | None]:

@@ -14,7 +14,7 @@ from omni_rl.cluster.network import address_towards
 from omni_rl.cluster.ray_node import RayNode, import_ray
 from omni_rl.cluster.ray_options import RayClusterOptions
 from omni_rl.core.errors import UserError
-from omni_rl.core.options import ModelOptions
+from omni_rl.models.base import Model
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,12 @@ class Placement:
         return {"scheduling_strategy": strategy, "num_cpus": int(not guest), "num_gpus": gpus}
 
 
-def reserve(options: RayClusterOptions, model: ModelOptions, stack: ExitStack) -> Placement:
+def reserve(options: RayClusterOptions, model: Model, stack: ExitStack) -> Placement:
     """`stack` gives everything back, and stops a private Ray."""
     ray = _connect(options, stack)
-    on_gpu = model.device == "cuda" or (model.device == "auto" and "GPU" in ray.cluster_resources())
+    # The driver of a cluster that was joined need not have a GPU itself.
+    device = model.options.device if options.is_remote else model.device.type
+    on_gpu = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
     count = options.workers_per_node
     bundle = {"CPU": count, "GPU": count} if on_gpu else {"CPU": count}
     group = ray.util.placement_group([bundle] * options.nodes, strategy="STRICT_SPREAD")

@@ -45,7 +45,7 @@ def start_workers(
     learner.check_layout(model, options.learner_ranks)
     size = _replica_ranks(sampler, model, options.sampler_ranks)
     with ExitStack() as stack:
-        placement = reserve(options, model.options, stack)
+        placement = reserve(options, model, stack)
         route: Route = ("ipc" if colocate else "nccl") if placement.on_gpu else "memory"
         if route == "nccl":
             require_extra("vllm", "vllm")  # for its transfer group, whichever the sampler is
@@ -79,7 +79,7 @@ def start_sampler(
 ) -> Sampler:
     size = _replica_ranks(sampler, model, options.workers)
     with ExitStack() as stack:
-        placement = reserve(options, model.options, stack)
+        placement = reserve(options, model, stack)
         model.files  # noqa: B018
         ranks = RayRanks.start(placement, "Sampler", range(options.workers), stack)
         calls = _join_replicas(ranks, size, model)
@@ -126,6 +126,7 @@ class RayWorkers:
 
     def publish(self, version: int) -> None:
         """The driver passes on references to the buckets, and never fetches one."""
+        results(self._learners.call("carrier.make_room"))
         with self.sampler.updating(version):
             for buckets in self.learner.buckets(self._route):
                 calls = [

@@ -40,6 +40,7 @@ class RemoteSampler:
 
     def load_weights(self, stream: Iterable[tuple[str, Tensor]], version: int) -> None:
         carrier = Carrier(torch.device("cuda" if self._route == "ipc" else "cpu"))
+        carrier.make_room()
         with self.updating(version):
             for bucket in carrier.pack(stream, self._route, BUCKET_BYTES):
                 results(self._ranks.call("take", bucket))

@@ -52,6 +52,8 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
         "use_tqdm_on_load": False,
     }
     if model.device.type == "cpu":
+        if options.expert_parallel > 1:
+            _require_expert_parallelism()
         torch._dynamo.config.disable = True  # the sampler's small functions take 40 s to compile
         tokens = max(context, options.max_batch, 4096)
         arguments |= {
@@ -66,6 +68,14 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
     except TypeError as error:
         raise UserError(f"sampler.engine_args does not suit vLLM: {error}") from None
     return LLMEngine.from_engine_args(engine_args)
+
+
+def _require_expert_parallelism() -> None:
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    # A build without this collective also takes other ranks' experts for its own, in silence.
+    if "all_gatherv" not in vars(CpuCommunicator):
+        raise UserError("vLLM has no expert parallelism on a CPU. Use sampler.expert_parallel=1.")
 
 
 def _token_bytes(model: Model) -> int:

@@ -1,24 +1,18 @@
-"""Prompts, sampling parameters and adapters in the forms that vLLM takes."""
+"""Prompts and sampling parameters in the forms that vLLM takes."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import vllm
-from safetensors import safe_open
-from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import read_json
 from omni_rl.core.types import SAMPLE_RATE, Media, Prompt, SamplingParams
 from omni_rl.models.base import Model, Prepared
-
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
 
 
 def engine_prompt(model: Model, prompt: Prompt) -> Any:
@@ -75,33 +69,3 @@ def engine_params(model: Model, params: SamplingParams, room: int) -> vllm.Sampl
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
-
-
-def open_adapter(model: Model, folder: Path) -> tuple[LoRARequest, dict[str, Any]]:
-    """The request that applies an adapter, and the engine arguments that it needs.
-
-    vLLM passes over the tensors that it has no place for, so those are refused here.
-    """
-    folder = folder.expanduser().resolve()
-    instead = "Export the checkpoint without adapter=true and give that folder as model.path."
-    if not (folder / "adapter_model.safetensors").is_file():
-        raise UserError(
-            f"sampler.adapter={folder} has no adapter_model.safetensors. "
-            "`export adapter=true` makes such a folder."
-        )
-    if model.expert_count:
-        raise UserError(f"sampler.adapter does not take a mixture of experts. {instead}")
-    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-        names = [name.removeprefix("base_model.model.") for name in sorted(file.keys())]
-    for name in names:
-        layer = f"{name.rpartition('.lora_')[0]}.weight"
-        if not name.startswith(f"{model.name_prefix}model.") or layer not in model.files:
-            raise UserError(
-                f"sampler.adapter={folder} holds {name}, which vLLM would ignore: it adapts only "
-                f"the layers under {model.name_prefix}model. {instead}"
-            )
-    rank = read_json(folder / "adapter_config.json")["r"]
-    if rank > _LORA_RANKS[-1]:
-        raise UserError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}. {instead}")
-    reserved = min(size for size in _LORA_RANKS if size >= rank)
-    return LoRARequest("adapter", 1, str(folder)), {"enable_lora": True, "max_lora_rank": reserved}

@@ -56,6 +56,10 @@ class VllmSamplerOptions(RankedSamplerOptions):
 
     def check_layout(self, model: Model, ranks: int) -> None:
         self._check_heads(model)
+        if self.adapter:
+            from omni_rl.samplers.vllm_adapter import reserved_rank
+
+            reserved_rank(model, self.adapter)
         experts, parallel = model.expert_count, self.expert_parallel
         if parallel > 1 and (not experts or experts % parallel):
             raise UserError(

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm.lora.request import LoRARequest
 
 from omni_rl.core.errors import OmniError, PromptTooLongError, UserError
 from omni_rl.core.ranks import Request
 from omni_rl.core.types import Turn
 from omni_rl.models.base import Model
+from omni_rl.samplers.vllm_adapter import reserved_rank
 from omni_rl.samplers.vllm_engine import start_engine
-from omni_rl.samplers.vllm_inputs import engine_params, engine_prompt, open_adapter
+from omni_rl.samplers.vllm_inputs import engine_params, engine_prompt
 from omni_rl.samplers.vllm_options import VllmSamplerOptions
 from omni_rl.samplers.vllm_weights import WeightUpdate, expected_shapes
 
@@ -33,7 +35,9 @@ class VllmRank:
         self._reports = place == 0
         self._adapter, arguments = None, {}
         if options.adapter:
-            self._adapter, arguments = open_adapter(model, options.adapter)
+            self._adapter = LoRARequest("adapter", 1, str(options.adapter.resolve()))
+            rank = reserved_rank(model, options.adapter)
+            arguments = {"enable_lora": True, "max_lora_rank": rank}
         on_gpu = model.device.type == "cuda"
         self._frees_memory = sleeps or not on_gpu  # a CPU's sleep needs no allocator of its own
         self._engine = start_engine(
