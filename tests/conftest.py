@@ -20,8 +20,17 @@ def test_data():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """`tiny(family, **options)` opens a sensitive tiny model. Its folder is shared: only read it."""
+    """`tiny(family, **options)` opens a sensitive tiny model. Its folder is for reading."""
     from omni_rl.testing import sensitive_model
 
     root = tmp_path_factory.mktemp("tiny")
     return lambda family, **options: sensitive_model(family, root / family, **options)
+
+
+@pytest.fixture(scope="module")
+def test_rewards(tmp_path_factory):
+    """Installs `reward=[varied]` and `reward=[faulty]`, and gives the folder to put on a path."""
+    from tests.support.runs import install_rewards
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield install_rewards(monkeypatch, tmp_path_factory.mktemp("rewards"))

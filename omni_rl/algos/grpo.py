@@ -36,8 +36,8 @@ class GrpoOptions(AlgoOptions):
     """Times that a step may draw new prompts to replace groups whose rewards are all equal."""
     overlong_limit: PositiveInt | None = None
     """The reply length, in tokens, that costs `overlong_penalty`; null for no length penalty."""
-    overlong_buffer: PositiveInt = 256
-    """The penalty rises from 0 over this many tokens before the limit."""
+    overlong_buffer: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The penalty rises from 0 over this last share of the limit."""
     overlong_penalty: NonNegativeFloat = 1.0
     """Taken from the reward of a reply at the limit or beyond."""
 
@@ -93,7 +93,7 @@ class Grpo(Algo):
         options = self.options
         reward = episode[0].reward
         if options.overlong_limit is not None:
-            buffer = min(options.overlong_buffer, options.overlong_limit)
+            buffer = options.overlong_buffer * options.overlong_limit
             over = sum(e.target_count for e in episode) - (options.overlong_limit - buffer)
             reward -= options.overlong_penalty * min(max(over / buffer, 0.0), 1.0)
         if "reference" in options.needs:

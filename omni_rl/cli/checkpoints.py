@@ -9,19 +9,21 @@ from omni_rl.config import restore
 from omni_rl.engine.checkpoints import is_checkpoint, saved_options
 
 if TYPE_CHECKING:
-    from omni_rl.engine.eval_options import EvalOptions
+    from omni_rl.core.options import ModelOptions
+    from omni_rl.engine.eval_options import EvalOptions, PairsOptions
     from omni_rl.engine.export_options import ExportOptions
 
 
 def evaluate(options: EvalOptions) -> None:
     from omni_rl.engine.evaluation import evaluate
 
-    if options.model.path and is_checkpoint(folder := Path(options.model.path)):
-        from omni_rl.engine.export import checkpoint_model
+    evaluate(options.model_copy(update={"model": _openable(options.model)}))
 
-        model = checkpoint_model(options.model, restore(saved_options(folder)))
-        options = options.model_copy(update={"model": model})
-    evaluate(options)
+
+def pairs(options: PairsOptions) -> None:
+    from omni_rl.engine.pairs import write_pairs
+
+    write_pairs(options.model_copy(update={"model": _openable(options.model)}))
 
 
 def export(options: ExportOptions) -> None:
@@ -29,3 +31,12 @@ def export(options: ExportOptions) -> None:
     from omni_rl.engine.export import export  # imports torch, so a bad path is reported first
 
     export(options, run)
+
+
+def _openable(model: ModelOptions) -> ModelOptions:
+    """Options that open `model.path` even if it is a checkpoint."""
+    if not model.path or not is_checkpoint(folder := Path(model.path)):
+        return model
+    from omni_rl.engine.export import checkpoint_model
+
+    return checkpoint_model(model, restore(saved_options(folder)))

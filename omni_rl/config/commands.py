@@ -58,6 +58,12 @@ COMMANDS = {
         "omni_rl.engine.eval_options:ScoreOptions",
         "omni_rl.engine.scoring:score",
     ),
+    "pairs": Command(
+        "Sample a model on training questions, and write right-against-wrong pairs for DPO or MPO.",
+        "model.path=runs/first/model data=audiomcq to=pairs.jsonl",
+        "omni_rl.engine.eval_options:PairsOptions",
+        "omni_rl.cli.checkpoints:pairs",
+    ),
     "export": Command(
         "Write a checkpoint as a Hugging Face folder.",
         "checkpoint=runs/first/checkpoints/step_100 to=my-model",

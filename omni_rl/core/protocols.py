@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from omni_rl.core.objective import Denominator, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.types import (
@@ -75,6 +75,13 @@ class Loss(Protocol):
     def needs(self) -> Needs: ...
 
     def __call__(self, batch: LossInput) -> LossOutput: ...
+
+
+@runtime_checkable
+class ShiftedLoss(Protocol):
+    """A loss on pairs that takes MPO's reward shift, and reports `bco_rewards_mean` to move it."""
+
+    def shifted(self, shift: float) -> Loss: ...
 
 
 class Learner(Protocol):

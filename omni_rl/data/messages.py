@@ -122,6 +122,8 @@ def _parts(item: Any, row: Row, waiting: Mapping[Kind, deque[Media]]) -> Sequenc
 
 def _split_tags(text: str, waiting: Mapping[Kind, deque[Media]]) -> list[str | Media]:
     tags = {f"<{kind}>": kind for kind in waiting}
+    if "image" in waiting:
+        text = re.sub(r"<image_\d+>", "<image>", text)  # as MMPR numbers them
     pieces = re.split(f"({'|'.join(tags)})", text) if tags else [text]
     return [_next_clip(tags[p], waiting) if p in tags else p for p in pieces if p]
 

@@ -32,6 +32,8 @@ class TableDataOptions(DataOptions):
     """The split to validate and evaluate on. By default `validation`, `dev` or `test`."""
     validation_path: str | None = None
     """A second Hub id, folder or file, to validate on."""
+    validation_sets: dict[str, str] = {}
+    """Further sets to validate on, each reported under its name: {name: path, ...}."""
     media_root: Path | None = None
     """Where relative paths start. By default the table's folder, then `data.path`, then `.`."""
     encoding: str = "utf-8"
@@ -68,11 +70,17 @@ class TableDataOptions(DataOptions):
             raise self._no_split("train_split", self.train_split, files)
         if self.validation_path:
             root, files = self.find_splits(self.validation_path)
-        name = self.pick_validation(files, required=not train or bool(self.validation_path))
-        if name is None:
-            return Splits(train)
-        label = "validation" if name == "train" else name
-        return Splits(train, {label: self.tasks(self.open(files[name], root), f"{label}-")})
+        sets = {}
+        if name := self.pick_validation(files, required=not train or bool(self.validation_path)):
+            label = "validation" if name == "train" else name
+            sets[label] = self.tasks(self.open(files[name], root), f"{label}-")
+        for label, path in self.validation_sets.items():
+            if label in sets:
+                raise UserError(f"The data has a set named {label}. Rename data.validation_sets'.")
+            root, files = self.find_splits(path)
+            split = files[self.pick_validation(files, required=True) or "train"]
+            sets[label] = self.tasks(self.open(split, root), f"{label}-")
+        return Splits(train, sets)
 
     def locate(self, path: str | None) -> Path:
         if not path:
@@ -106,7 +114,8 @@ class TableDataOptions(DataOptions):
 
     def open(self, files: list[Path], root: Path) -> Table:
         # A shard that the user named is wanted alone.
-        if files[0].name not in {Path(p).name for p in (self.path, self.validation_path) if p}:
+        named = (self.path, self.validation_path, *self.validation_sets.values())
+        if files[0].name not in {Path(path).name for path in named if path}:
             check_shards(files)
         return read_table(
             files,

@@ -44,9 +44,13 @@ def read_table(
             tables.append(read_text_table(file, name, folders, encoding, expected))
         else:
             raise UserError(f"{file} is not a .csv, .tsv, .json, .jsonl, .parquet or .arrow file.")
-    starts = list(accumulate((table.length for table in tables), initial=0))
-    if not starts[-1]:
+    if not any(table.length for table in tables):
         raise UserError(f"{files[0]} has no rows.")
+    return join_tables(tables)
+
+
+def join_tables(tables: Sequence[Table]) -> Table:
+    starts = list(accumulate((table.length for table in tables), initial=0))
 
     def read(index: int) -> Row:
         which = bisect_right(starts, index) - 1

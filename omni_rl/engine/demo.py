@@ -90,7 +90,7 @@ def _base_model(options: TrainOptions, folder: Path, tasks: Sequence[Task]) -> M
 def _from_folder(model: ModelOptions, folder: Path) -> ModelOptions:
     if not isinstance(model, TinyOmniOptions):
         return model.model_copy(update={"path": str(folder)})
-    shared = model.model_dump(include={"dtype", "device", "freeze"})
+    shared = model.model_dump(include=ModelOptions.model_fields.keys() - {"plugin", "path"})
     return AutoModelOptions(plugin="auto", path=str(folder), **shared)
 
 

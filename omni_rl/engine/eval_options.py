@@ -1,11 +1,11 @@
-"""The whole set of options of `eval` and `score`. Importing this does not import torch."""
+"""The whole set of options of `eval`, `score` and `pairs`. Importing this imports no torch."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from omni_rl.core.options import (
     ClusterOptions,
@@ -81,3 +81,38 @@ class ScoreOptions(Options):
     """A JSON, JSON Lines or CSV file whose rows have `id` and `model_output`."""
     eval: ScoreSettings = ScoreSettings()
     run: ScoreRunOptions = ScoreRunOptions()
+
+
+class PairsSettings(Options):
+    samples: Annotated[int, Field(ge=2)] = 8
+    """Replies sampled for each question."""
+    per_question: PositiveInt = 2
+    """The most pairs that one question gives."""
+    limit: PositiveInt | None = None
+    """Ask only this many training rows, drawn by `data.seed`."""
+
+
+class PairsRunOptions(Options):
+    seed: NonNegativeInt = 0
+    """Seeds sampling."""
+
+
+class PairsOptions(Options):
+    """For `pairs`."""
+
+    model: SerializeAsAny[ModelOptions]
+    data: SerializeAsAny[DataOptions]
+    sampler: SerializeAsAny[SamplerOptions]
+    cluster: SerializeAsAny[ClusterOptions]
+    to: Path
+    """A new JSON Lines file. Clips that are not files already are written to a folder beside it."""
+    pairs: PairsSettings = PairsSettings()
+    run: PairsRunOptions = PairsRunOptions()
+
+    @model_validator(mode="after")
+    def _replies_differ(self) -> Self:
+        if self.sampler.temperature == 0:
+            raise ValueError("sampler.temperature=0 gives equal replies and no pair. Raise it.")
+        if self.to.suffix != ".jsonl":
+            raise ValueError(f"to={self.to} must end in .jsonl.")
+        return self

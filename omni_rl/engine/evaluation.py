@@ -5,41 +5,28 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, OmniError, UserError
-from omni_rl.core.options import DataOptions, LocalSamplerOptions, ServedSamplerOptions
-from omni_rl.core.protocols import ChatSampler
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import SamplingParams, Task
 from omni_rl.engine.episodes import Episodes, together
 from omni_rl.engine.eval_folder import ReplyLog, claim, with_folder
 from omni_rl.engine.eval_options import EvalOptions
 from omni_rl.engine.eval_rows import select_rows
-from omni_rl.engine.feed import load_task
-from omni_rl.engine.policies import TokenChat
 from omni_rl.engine.report import write_report
 from omni_rl.engine.scorecard import Answered, Reply, Scorecard, describe, without_media, write_json
 from omni_rl.engine.splits import cap
+from omni_rl.engine.subjects import Subject, file_stamp, open_subject
 from omni_rl.engine.ticker import Ticker
-from omni_rl.media.audio import load_audio
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 32
-
-
-@dataclass(frozen=True)
-class _Subject:
-    """The model under test, held here or served."""
-
-    chat: ChatSampler
-    read: Callable[[int], Task]  # a row that it can take, or `BadRowError`
-    stamp: str  # changes with its weights, where that can be seen
 
 
 @dataclass(frozen=True)
@@ -61,7 +48,7 @@ def evaluate(options: EvalOptions) -> dict[str, Any]:
         if replies.replies:
             log.info("%d replies from an earlier start are kept.", len(replies.replies))
         with asyncio.Runner() as loop, ExitStack() as stack:
-            subject = _open_subject(options, tasks, stack)
+            subject = open_subject(options, tasks, stack)
             stack.callback(lambda: loop.run(subject.chat.close()))
             episodes = Episodes(options.env.build(), subject.chat)
             stack.callback(lambda: loop.run(episodes.close()))
@@ -87,7 +74,7 @@ class _Exam:
     """Runs the episodes whose replies the log lacks."""
 
     def __init__(
-        self, options: EvalOptions, subject: _Subject, episodes: Episodes, replies: ReplyLog
+        self, options: EvalOptions, subject: Subject, episodes: Episodes, replies: ReplyLog
     ) -> None:
         self._options, self._subject = options, subject
         self._episodes, self._log = episodes, replies
@@ -115,7 +102,7 @@ class _Exam:
         settings = self._options.eval
         for index in range(rows):
             if task := self._read(index):
-                silent = task.silenced() if settings.silent and task.media else None
+                silent = task.silenced() if settings.silent and task.audible else None
                 question = _Question(without_media(task), self._keys(task), self._keys(silent))
                 self.questions.append(question)
                 for asked, keys in ((task, question.keys), (silent, question.silent_keys)):
@@ -140,7 +127,7 @@ class _Exam:
             return ()
         files = [media.source for media in task.media if isinstance(media.source, Path)]
         parts = [[p if isinstance(p, str) else p.digest for p in m.parts] for m in task.messages]
-        content = repr((self._subject.stamp, task.id, parts, _stamp(files)))
+        content = repr((self._subject.stamp, task.id, parts, file_stamp(files)))
         digest = hashlib.blake2b(content.encode(), digest_size=12).hexdigest()
         return tuple(f"{digest}-{sample}" for sample in range(self._options.eval.samples))
 
@@ -166,34 +153,3 @@ class _Exam:
             reward=episode.reward if episode.rewards else None,
         )
         self._log.add(key, task.id, reply)
-
-
-def _open_subject(options: EvalOptions, tasks: Sequence[Task], stack: ExitStack) -> _Subject:
-    data, sampler = options.data, options.sampler
-    if isinstance(sampler, ServedSamplerOptions):
-        sampler = sampler.model_copy(update={"model": sampler.model or options.model.path})
-        return _Subject(sampler.build(), lambda index: _decodable(tasks[index], data), "")
-    assert isinstance(sampler, LocalSamplerOptions)
-    model = options.model.build()
-    built = options.cluster.build_sampler(sampler, model)
-    stack.callback(built.close)
-    weights = sorted(Path(options.model.path or model.folder).rglob("*.safetensors"))
-    return _Subject(
-        TokenChat(model, built, data.max_prompt_tokens),
-        lambda index: load_task(tasks, index, model, data)[0],
-        _stamp(weights),
-    )
-
-
-def _decodable(task: Task, data: DataOptions) -> Task:
-    try:
-        for media in task.media:
-            if media.kind == "audio":
-                load_audio(media, data.max_clip_seconds)
-    except BadRowError as error:
-        raise BadRowError(f"{task.label}: {error}") from None
-    return task
-
-
-def _stamp(files: Sequence[Path]) -> str:
-    return repr([(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)])

@@ -75,7 +75,8 @@ class CheckpointModelOptions(ModelOptions):
         try:
             base = self.run.model.build()
             export_model(Path(self.path).expanduser(), scratch / "model", self.run, base)
-            settings = {"path": str(scratch / "model"), "dtype": self.dtype, "device": self.device}
+            shared = self.model_dump(include=ModelOptions.model_fields.keys() - {"plugin"})
+            settings = {**shared, "path": str(scratch / "model")}
             model = self.run.model.model_copy(update=settings).build()
         except BaseException:
             shutil.rmtree(scratch)

@@ -12,7 +12,7 @@ import numpy as np
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
-from omni_rl.core.types import Splits
+from omni_rl.core.types import SAMPLE_RATE, Splits
 from omni_rl.engine.feed import Loaded, Rows
 from omni_rl.engine.splits import divide, require_training_rows
 from omni_rl.engine.ticker import Ticker
@@ -130,11 +130,12 @@ def _add(report: SplitReport, index: int, row: Loaded, model: Model) -> None:
         report.first_option += task.answer == task.options[0]
         report.first_by_chance += task.options.count(task.answer) / len(task.options)
     for media in task.media:
-        if media.kind == "audio":
-            seconds = audio_seconds(media)
+        waveform = model.prepare(media).waveform
+        if waveform is not None:
+            # A model may pad a clip, so its own header is asked where there is one.
+            seconds = audio_seconds(media) if media.kind == "audio" else len(waveform) / SAMPLE_RATE
             report.seconds += seconds
             report.longest_clip = max(report.longest_clip, seconds)
-        waveform = model.prepare(media).waveform
         content = media.digest.encode() if waveform is None else waveform.tobytes()
         report.clip_hashes.append(int.from_bytes(hashlib.sha256(content).digest()[:8]))
         report.clip_rows.append(index)

@@ -22,7 +22,7 @@ from omni_rl.engine.preflight import default_tolerance, preflight, probe_prompts
 from omni_rl.engine.sources import Batch, given_examples, roll_out
 from omni_rl.engine.stopping import deferred_stop
 from omni_rl.engine.updates import learning_rate, run_updates, shares, with_logprobs
-from omni_rl.engine.validation import Validation, validate_answers, validate_loss
+from omni_rl.engine.validation import Answer, Validation, validate_answers, validate_loss
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,8 @@ class Trainer:
 
     def _validate(self) -> Validation:
         parts, source = self.parts, self.options.algo.source
-        metrics, samples = {}, []
+        metrics: dict[str, float] = {}
+        samples: list[Answer] = []
         for name, rows in parts.validation.items():
             results = [self.answer(rows)] if source != "pairs" else []
             if source != "rollouts":

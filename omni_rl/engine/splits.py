@@ -146,7 +146,7 @@ def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) ->
 
 def _clip_key(media: Media) -> int:
     """Equal for any two stretches of one recording."""
-    return int(replace(media, start=0.0, end=None).digest[:16], 16)
+    return int(replace(media, start=0.0, end=None, sound=False).digest[:16], 16)
 
 
 def _hash(text: str) -> int:

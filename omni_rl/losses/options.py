@@ -25,6 +25,9 @@ class PolicyGradientOptions(LossOptions):
     """Used when `average` is fixed_length."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of an entropy bonus."""
+    kl_gradient: Literal["unbiased", "direct"] = "unbiased"
+    """`unbiased` is the gradient of the KL divergence. `direct` differentiates the estimate at
+    the sampled tokens, as the GRPO paper does."""
     importance_cap: PositiveFloat | None = None
     """Weight each token by min(learner / sampler probability, cap); null for no weighting."""
 
@@ -48,6 +51,8 @@ class CispoLossOptions(PolicyGradientOptions):
 
     clip_low: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The weight is clipped below at 1 - clip_low."""
+    clip_high: PositiveFloat = 4.0
+    """The weight is clipped above at 1 + clip_high."""
 
     def build(self, kl: KlPenalty) -> Loss:
         from omni_rl.losses.policy_gradient import CispoLoss
@@ -64,3 +69,38 @@ class NllLossOptions(LossOptions):
         from omni_rl.losses.nll import NllLoss
 
         return NllLoss()
+
+
+class MpoLossOptions(LossOptions):
+    """A weighted sum of a preference (DPO), a quality (BCO) and a generation (SFT) term."""
+
+    preference_weight: NonNegativeFloat = 0.8
+    """Of -log sigmoid(chosen reward - rejected reward)."""
+    bco_weight: NonNegativeFloat = 0.2
+    """Of -log sigmoid(chosen reward - shift) - log sigmoid(shift - rejected reward)."""
+    sft_weight: NonNegativeFloat = 1.0
+    """Of the chosen reply's negative log-likelihood."""
+    preference_average: bool = False
+    """In the preference term, average a reply's tokens instead of adding them."""
+    bco_average: bool = False
+    """The same in the quality term."""
+    sft_average: bool = True
+    """The same in the SFT term, which otherwise grows with the reply and outweighs the others."""
+
+    source = "pairs"
+
+    def build(self, kl: KlPenalty) -> Loss:
+        from omni_rl.losses.preference import PreferenceLoss
+
+        return PreferenceLoss(self, kl.coef)
+
+
+class DpoLossOptions(MpoLossOptions):
+    """The preference term alone. The others are still logged."""
+
+    preference_weight: NonNegativeFloat = 1.0
+    """Of -log sigmoid(chosen reward - rejected reward)."""
+    bco_weight: NonNegativeFloat = 0.0
+    """Of MPO's quality term."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Of the chosen reply's negative log-likelihood."""

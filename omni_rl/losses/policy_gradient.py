@@ -50,12 +50,12 @@ class PolicyGradientLoss(ABC):
         if self.kl.coef:
             assert batch.reference_logprobs is not None
             logged["kl"] = self.kl.estimate(batch.reference_logprobs - batch.logprobs)
-            # Equal to 1. Its gradient accounts for the tokens having been drawn from the policy,
-            # which makes k1 and k3 give the gradient of the true KL. k2 does so without it.
-            drawn = (batch.logprobs - batch.logprobs.detach()).exp()
-            losses = losses + self.kl.coef * logged["kl"] * (
-                1 if self.kl.estimator == "k2" else drawn
-            )
+            penalty = self.kl.coef * logged["kl"]
+            if self.options.kl_gradient == "unbiased" and self.kl.estimator != "k2":
+                # The factor is 1. Its gradient accounts for the tokens having been drawn from the
+                # policy, which k2's gradient does without it.
+                penalty = penalty * (batch.logprobs - batch.logprobs.detach()).exp()
+            losses = losses + penalty
         if batch.entropy is not None:
             logged["entropy"] = batch.entropy
             losses = losses - self.options.entropy_coef * batch.entropy

@@ -96,7 +96,7 @@ class Model(ABC):
             except (OSError, ValueError, KeyError) as error:
                 cause = str(error).splitlines()[0]
                 raise UserError(f"{folder / 'config.json'} is not supported: {cause}") from None
-            self.chat = ChatFormat(folder)
+            self.chat = ChatFormat(folder, self.config)
         self.text_config = self.config.get_text_config()
         self._prepared = LRUCache[Media, Prepared](MEDIA_CACHE_BYTES, lambda item: item.size)
         self._lock = threading.Lock()

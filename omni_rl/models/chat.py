@@ -25,9 +25,11 @@ _REPLY = secrets.token_hex(8)  # stands for a reply whose ids are already known
 class ChatFormat:
     """A tokenizer and a template. Only the template can produce special tokens."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Any) -> None:
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
         self._template = self._find_template(folder)

@@ -42,9 +42,10 @@ class Patcher:
         most = options.max_image_tokens * token if options.max_image_tokens else most
         frame = options.max_frame_tokens
         # Pixels, by kind of media. A sampler that resizes for itself must be given the same.
+        # Enlarging rounds up, so the least stays well under the most.
         self.areas = {
-            "image": (min(least, most), most),
-            "video": (min(_MIN_FRAME_TOKENS, frame) * token, frame * token),
+            "image": (min(least, most // 4), most),
+            "video": (min(_MIN_FRAME_TOKENS * token, frame * token // 4), frame * token),
         }
 
     def frames(self, media: Media, max_seconds: float | None) -> Pixels:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import pytest
 import torch
@@ -60,8 +62,8 @@ class LossContract:
 
     def test_it_reads_only_the_columns_that_it_asks_for(self, loss: Loss, batch: LossInput) -> None:
         optional = {"reference": "reference_logprobs", "entropy": "entropy"}
-        absent = {column: None for need, column in optional.items() if need not in loss.needs}
-        assert loss(LossInput(**{**vars(batch), **absent})).total.isfinite()
+        absent: dict[str, Any] = {optional[need]: None for need in optional.keys() - loss.needs}
+        assert loss(replace(batch, **absent)).total.isfinite()
 
     def test_it_pickles_for_other_processes(self, loss: Loss, batch: LossInput) -> None:
         assert pickle.loads(pickle.dumps(loss))(batch).total == loss(batch).total

@@ -118,8 +118,8 @@ class SamplerContract:
         head[list(model.banned_ids)] *= 50
         head[model.chat.end_of_turn] *= 4
         sampler.load_weights(changing.weights().items(), 1)
-        requests = self.requests(model, conversations(model)) * 3
-        requests = [(p, replace(params, seed=seed)) for seed, (p, params) in enumerate(requests)]
+        repeated = [*self.requests(model, conversations(model))] * 3
+        requests = [(p, replace(params, seed=seed)) for seed, (p, params) in enumerate(repeated)]
         turns = sample(requests)
         for (_, params), turn in zip(requests, turns, strict=True):
             assert not {*turn.ids} & {*model.banned_ids}

@@ -1,0 +1,62 @@
+"""DPO and MPO: training on a chosen and a rejected reply to each prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from omni_rl.core.objective import KlPenalty, StepResult
+from omni_rl.core.options import AlgoOptions, Fraction
+from omni_rl.core.protocols import Algo, Loss, ShiftedLoss
+
+
+class MpoOptions(AlgoOptions):
+    """Mixed preference optimisation (Wang et al., 2024): DPO with a quality and an SFT term."""
+
+    kl_coef: PositiveFloat = 0.1
+    """Beta: a reply's reward is this times log(policy / reference)."""
+    reward_shift: float = 0.0
+    """The first value of the shift that the quality term takes from each reward."""
+    reward_shift_momentum: Fraction = 0.99
+    """The share of the shift that each update keeps. The rest is that update's mean reward."""
+
+    source = "pairs"
+    default_loss = "mpo"
+
+    @property
+    def kl_in_loss(self) -> KlPenalty:
+        return KlPenalty(self.kl_coef)
+
+    def build(self) -> Algo:
+        return Mpo(self.reward_shift, self.reward_shift_momentum)
+
+
+class DpoOptions(MpoOptions):
+    """Direct preference optimisation (Rafailov et al., 2023)."""
+
+    default_loss = "dpo"
+
+
+class Mpo(Algo):
+    """Owns the reward shift, so that every rank and micro-batch of an update has the same."""
+
+    def __init__(self, shift: float, momentum: float) -> None:
+        self._shift, self._momentum = shift, momentum
+        self._updates = 0
+
+    def objective(self, loss: Loss) -> Loss:
+        return loss.shifted(self._shift) if isinstance(loss, ShiftedLoss) else loss
+
+    def observe(self, result: StepResult) -> Mapping[str, float]:
+        if (reward := result.means.get("bco_rewards_mean")) is not None:
+            self._shift = self._momentum * self._shift + (1 - self._momentum) * reward
+            self._updates += 1
+        return self.state()
+
+    def state(self) -> Mapping[str, Any]:
+        return {"reward_shift": self._shift, "reward_shift_updates": self._updates}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._shift, self._updates = state["reward_shift"], state["reward_shift_updates"]

@@ -1,0 +1,72 @@
+"""What the data sets of conversations share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from omni_rl.core.options import Options
+from omni_rl.core.types import Media, Message
+from omni_rl.data import mcq
+from omni_rl.data.clips import Kind
+from omni_rl.data.messages import read_messages
+from omni_rl.data.rows import Row, Table
+from omni_rl.data.table_data import TableDataOptions
+
+_KINDS: tuple[Kind, ...] = ("audio", "image", "video")
+
+
+class ConversationColumns(Options):
+    """Columns whose names are not the usual ones."""
+
+    id: str | None = None
+    """Unique to each row. Without one, rows are numbered."""
+    messages: str | None = None
+    """A list of messages, or the user's text."""
+    audio: str | None = None
+    """The clips that the messages' <audio> tags stand for."""
+    image: str | None = None
+    """The same for <image>."""
+    video: str | None = None
+    """The same for <video>."""
+
+
+class ConversationOptions(TableDataOptions):
+    columns: ConversationColumns = ConversationColumns()
+    video_sound: bool = True
+    """A video brings its sound track, if it has one."""
+
+    usual_columns: ClassVar[Mapping[str, list[str]]] = {
+        "id": mcq.USUAL_COLUMNS["id"],
+        "messages": ["messages", "conversations conversation", "prompt", "query question"],
+        "audio": ["audios audio", *mcq.USUAL_COLUMNS["audio"][1:2], "file_name"],
+        "image": ["images image", "image_path"],
+        "video": ["videos video", "video_path"],
+    }
+
+    def expected_columns(self) -> Collection[str]:
+        usual = " ".join(rank for ranks in self.usual_columns.values() for rank in ranks).split()
+        return [*usual, *(name for _, name in self.columns if name)]
+
+    def id_column(self, table: Table) -> str | None:
+        return table.find("id", self.columns.id, self.usual_columns["id"])
+
+    def find_columns(self, table: Table) -> dict[str, str | None]:
+        return {
+            role: table.find(role, name, self.usual_columns[role]) for role, name in self.columns
+        }
+
+    def conversation(
+        self, cell: Any, row: Row, found: Mapping[str, str | None]
+    ) -> tuple[Message, ...]:
+        """The messages in `cell`, with the row's media and system prompt."""
+        messages = read_messages(cell, row, {kind: found[kind] for kind in _KINDS})
+        if (system := row.text("system")) and messages[0].role != "system":
+            messages = (Message("system", (system,)), *messages)
+        return tuple(replace(m, parts=tuple(map(self._with_sound, m.parts))) for m in messages)
+
+    def _with_sound(self, part: str | Media) -> str | Media:
+        if isinstance(part, Media) and part.kind == "video":
+            return replace(part, sound=self.video_sound)
+        return part

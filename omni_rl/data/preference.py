@@ -1,0 +1,160 @@
+"""`data=preference`: a prompt with a chosen and a rejected reply."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.files import read_json
+from omni_rl.core.types import Task
+from omni_rl.data.conversations import ConversationColumns, ConversationOptions
+from omni_rl.data.messages import read_reply, reply_text
+from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.table_data import RowParser
+from omni_rl.data.tables import join_tables, read_table
+
+log = logging.getLogger(__name__)
+
+_MAX_META_BYTES = 1 << 20
+
+
+class PreferenceColumns(ConversationColumns):
+    """Columns whose names are not the usual ones."""
+
+    chosen: str | None = None
+    """The better reply, alone or at the end of its conversation."""
+    rejected: str | None = None
+    """The worse reply, in the same form."""
+    completions: str | None = None
+    """Instead of those two: a list of two {rank, completion}. The lower rank is chosen."""
+
+
+class PreferenceOptions(ConversationOptions):
+    """Pairs as TRL, ms-swift, NeMo RL, MMPR and the `pairs` command write them."""
+
+    columns: PreferenceColumns = PreferenceColumns()
+
+    usual_columns = {
+        **ConversationOptions.usual_columns,
+        "messages": [*ConversationOptions.usual_columns["messages"], "context instruction"],
+        "chosen": ["chosen_response", "chosen", "response"],
+        "rejected": ["rejected_response", "rejected"],
+        "completions": ["completions"],
+    }
+
+    def open(self, files: list[Path], root: Path) -> Table:
+        if len(files) == 1 and (subsets := _mmpr_subsets(files[0])):
+            return self._open_mmpr(files[0], subsets)
+        return super().open(files, root)
+
+    def id_column(self, table: Table) -> str | None:
+        # Ids are often those of the questions, which several pairs share.
+        return table.find("id", self.columns.id, ["pair_id"])
+
+    def row_parser(self, table: Table) -> RowParser:
+        found = self.find_columns(table)
+        if not found["rejected"] and not found["completions"]:
+            if table.find("label", None, ["label"]):
+                raise UserError(f"{table.name} labels single replies. DPO and MPO need pairs.")
+            raise table.missing("rejected")
+
+        def parse(row: Row, task_id: str) -> Task:
+            prompt, chosen, rejected = _cells(row, found)
+            messages = self.conversation(prompt, row, found)
+            better, worse = read_reply(chosen, row), read_reply(rejected, row)
+            if messages[-1].role == "assistant":
+                if better:
+                    raise BadRowError("the prompt ends in a reply, and there is a chosen one too.")
+                messages, better = messages[:-1], reply_text(messages[-1])
+            if not better or not worse:
+                raise BadRowError(f"its {'rejected' if better else 'chosen'} reply is blank.")
+            if better == worse:
+                raise BadRowError("its chosen and rejected replies are the same.")
+            return Task(
+                id=task_id,
+                messages=messages,
+                demonstration=better,
+                rejected=worse,
+                metadata=row.metadata([*found.values(), "system"]),
+                origin=row.origin,
+            )
+
+        return parse
+
+    def _open_mmpr(self, meta: Path, subsets: Mapping[str, Mapping[str, Any]]) -> Table:
+        def find(name: str) -> Path:
+            starts = (self.media_root, meta.parent.parent, meta.parent, Path.cwd())
+            for start in filter(None, starts):
+                if (path := start.expanduser() / name).exists():
+                    return path
+            raise UserError(f"{meta} names {name}, which is not there. Set data.media_root.")
+
+        if any(subset.get("repeat_time", 1) != 1 for subset in subsets.values()):
+            log.warning("%s has repeat_time values. Every row is used once an epoch.", meta)
+        tables = [
+            read_table(
+                [find(subset["annotation"])],
+                meta.parent,
+                encoding=self.encoding,
+                media_root=find(str(subset.get("root") or ".")),
+            )
+            for subset in subsets.values()
+        ]
+        return join_tables(tables)
+
+
+def _mmpr_subsets(file: Path) -> dict[str, Any]:
+    """The content of an MMPR meta file, and nothing for any other file."""
+    if file.suffix.lower() != ".json" or file.stat().st_size > _MAX_META_BYTES:
+        return {}
+    try:
+        content = read_json(file)
+    except (UserError, RecursionError):
+        return {}  # the table's reader says what is wrong
+    is_meta = isinstance(content, dict) and all(
+        isinstance(subset, dict) and isinstance(subset.get("annotation"), str)
+        for subset in content.values()
+    )
+    return content if is_meta else {}
+
+
+def _cells(row: Row, found: Mapping[str, str | None]) -> tuple[Any, Any, Any]:
+    """The prompt, the chosen reply and the rejected reply, as the row holds them."""
+    prompt, chosen, rejected = (row.get(found[role]) for role in ("messages", "chosen", "rejected"))
+    if (completions := row.get(found["completions"])) is not None and rejected is None:
+        chosen, rejected = _ranked(completions)
+    if (
+        isinstance(chosen, list)
+        and isinstance(rejected, list)
+        and max(len(chosen), len(rejected)) > 1
+    ):
+        if chosen[:-1] != rejected[:-1]:
+            raise BadRowError("its two conversations differ before their last message.")
+        # A prompt column beside whole conversations is a copy of their start, or ends in a reply.
+        is_whole = prompt is None or isinstance(prompt, str) or prompt in (chosen, chosen[:-1])
+        if not is_whole and not isinstance(prompt, list):
+            raise BadRowError(f"the messages must be a list, not {brief(repr(prompt))}.")
+        return chosen[:-1] if is_whole else prompt + chosen[:-1], chosen[-1], rejected[-1]
+    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (they are not paths)
+        cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
+        prompt, chosen, rejected = chosen[:cut] or None, chosen[cut + 1 :], rejected[cut + 1 :]
+    if prompt is None:
+        raise BadRowError("it has no prompt. If its column is unusual, set data.columns.messages.")
+    return prompt, chosen, rejected
+
+
+def _ranked(completions: Any) -> tuple[Any, Any]:
+    match completions:
+        case [
+            {"rank": int() | float() as one, "completion": first},
+            {"rank": int() | float() as other, "completion": second},
+        ]:
+            if one == other:
+                raise BadRowError(f"both completions have the rank {one}.")
+            return (first, second) if one < other else (second, first)
+    raise BadRowError("`completions` must be exactly two of {rank, completion}.")

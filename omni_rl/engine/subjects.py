@@ -1,0 +1,59 @@
+"""Opening the model that `eval` or `pairs` puts its questions to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from omni_rl.core.errors import BadRowError
+from omni_rl.core.options import DataOptions, LocalSamplerOptions, ServedSamplerOptions
+from omni_rl.core.protocols import ChatSampler
+from omni_rl.core.types import Task
+from omni_rl.engine.eval_options import EvalOptions, PairsOptions
+from omni_rl.engine.feed import load_task
+from omni_rl.engine.policies import TokenChat
+from omni_rl.media.audio import load_audio
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model under test, held here or served."""
+
+    chat: ChatSampler
+    read: Callable[[int], Task]  # a row that it can take, or `BadRowError`
+    stamp: str  # changes with its weights, where that can be seen
+
+
+def open_subject(
+    options: EvalOptions | PairsOptions, tasks: Sequence[Task], stack: ExitStack
+) -> Subject:
+    data, sampler = options.data, options.sampler
+    if isinstance(sampler, ServedSamplerOptions):
+        sampler = sampler.model_copy(update={"model": sampler.model or options.model.path})
+        return Subject(sampler.build(), lambda index: _decodable(tasks[index], data), "")
+    assert isinstance(sampler, LocalSamplerOptions)
+    model = options.model.build()
+    built = options.cluster.build_sampler(sampler, model)
+    stack.callback(built.close)
+    weights = sorted(Path(options.model.path or model.folder).rglob("*.safetensors"))
+    return Subject(
+        TokenChat(model, built, data.max_prompt_tokens),
+        lambda index: load_task(tasks, index, model, data)[0],
+        file_stamp(weights),
+    )
+
+
+def _decodable(task: Task, data: DataOptions) -> Task:
+    try:
+        for media in task.media:
+            if media.kind == "audio":
+                load_audio(media, data.max_clip_seconds)
+    except BadRowError as error:
+        raise BadRowError(f"{task.label}: {error}") from None
+    return task
+
+
+def file_stamp(files: Sequence[Path]) -> str:
+    return repr([(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)])

@@ -1,0 +1,123 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from omni_rl.engine import loop
+from omni_rl.engine.checkpoints import Checkpoints
+from omni_rl.learners.torch_learner import TorchLearner
+from omni_rl.testing import FAMILIES
+from tests.support.runs import assert_same_run, lines, train, words
+
+pytestmark = pytest.mark.usefixtures("test_rewards")
+
+LONG = ("run.steps=6", "run.save_every=2", "run.eval_every=3", "optim.schedule=linear")
+LONG += ("optim.warmup_steps=1",)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("qwen2_5_omni")
+
+
+@pytest.fixture(scope="module")
+def unbroken(model, tmp_path_factory, test_rewards):
+    return train(model, tmp_path_factory.mktemp("unbroken"), *LONG)
+
+
+def at_step(monkeypatch, step, action):
+    """Have `action` happen once, in the middle of `step`."""
+    learning_rate, pending = loop.learning_rate, [action]
+
+    def hook(optim, current, last):
+        if current == step and pending:
+            pending.pop()()
+        return learning_rate(optim, current, last)
+
+    monkeypatch.setattr(loop, "learning_rate", hook)
+
+
+def test_a_killed_run_resumes_bit_for_bit(model, unbroken, tmp_path, test_rewards, capsys):
+    command = [sys.executable, "-m", "omni_rl", *words(model, tmp_path, *LONG)]
+    path = os.pathsep.join([str(test_rewards), "."])
+    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}) as process:
+        metrics = tmp_path / "metrics.jsonl"
+        while not metrics.exists() or metrics.read_text().count("\n") < 3:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(signal.SIGSTOP)
+        train(model, tmp_path, *LONG, status=2)
+        process.kill()
+    assert "Another run is using" in capsys.readouterr().err
+    assert_same_run(train(model, tmp_path, *LONG), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        (FAMILIES[1], ()),
+        (FAMILIES[1], ("model.dtype=bfloat16", "algo.updates_per_step=2")),
+        (FAMILIES[0], ("learner.lora.rank=2",)),
+        (FAMILIES[0], ("algo=sft",)),
+    ],
+)
+def test_a_larger_run_steps_continues_exactly(tiny, tmp_path, family, more):
+    more = (*more, "data.validation_size=0")
+    whole = train(tiny(family), tmp_path / "whole", "run.steps=3", *more)
+    train(tiny(family), tmp_path / "parts", "run.steps=2", *more)
+    assert_same_run(train(tiny(family), tmp_path / "parts", "run.steps=3", *more), whole)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(model, unbroken, tmp_path, monkeypatch, number):
+    at_step(monkeypatch, 3, lambda: os.kill(os.getpid(), number))
+    train(model, tmp_path, *LONG, status=128 + number)
+    assert Checkpoints(tmp_path).steps() == [2, 3]
+    assert_same_run(train(model, tmp_path, *LONG), unbroken)
+
+
+def test_a_full_disk_in_a_save_loses_nothing(model, unbroken, tmp_path, monkeypatch, capsys):
+    def save_until_full(learner, folder):
+        (folder / "half.safetensors").write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device", str(folder))
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda: patch.setattr(TorchLearner, "save", save_until_full))
+        train(model, tmp_path, *LONG, status=2)
+    assert "Free some space" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_2"]
+    assert_same_run(train(model, tmp_path, *LONG), unbroken)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "overwritten", "state"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(
+    model, unbroken, tmp_path, capsys, damage
+):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    newest = run / "checkpoints" / "step_6"
+    file = newest / "checkpoint.json" if damage == "state" else next(newest.rglob("*.safetensors"))
+    content = file.read_bytes()
+    file.write_bytes(content[:-64] + (b"\x7f" * 64 if damage == "overwritten" else b""))
+    assert_same_run(train(model, run, *LONG), unbroken)
+    assert "Falling back to step 4" in capsys.readouterr().err
+
+
+def test_options_that_change_the_result_are_refused_by_name(model, unbroken, capsys):
+    train(model, unbroken, *LONG, "optim.lr=0.5", "algo.group_size=3", status=2)
+    error = capsys.readouterr().err
+    assert "optim.lr: was 0.001, now 0.5" in error and "algo.group_size" in error
+    train(model, unbroken, *LONG, "learner.micro_batch_tokens=99")
+    assert len(lines(unbroken / "metrics.jsonl")) == 6
+
+
+def test_the_last_and_the_best_checkpoints_are_kept(model, tmp_path, monkeypatch):
+    scores = iter([0.1, 0.9, 0.3, 0.8, 0.2, 0.0])
+    monkeypatch.setattr(loop, "_score", lambda _: next(scores))
+    keep = ("run.keep_last=1", "run.keep_best=2", "run.save_every=1", "run.export=false")
+    train(model, tmp_path, "algo=sft", "run.steps=6", *keep)
+    assert Checkpoints(tmp_path).steps() == [2, 4, 6]
