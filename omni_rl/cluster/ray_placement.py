@@ -75,6 +75,8 @@ def _connect(options: RayClusterOptions, stack: ExitStack) -> Any:
     ray = import_ray(ip)
     if ray.is_initialized():
         raise UserError("This process is connected to Ray already. Call ray.shutdown() first.")
+    # Ray would go on using the token of a cluster that this process joined earlier.
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, _node_ip_address=ip)

@@ -51,6 +51,8 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
+    if model.placeholders:
+        arguments["enable_mm_embeds"] = True  # for clips whose features are made here
     if model.device.type == "cpu":
         if options.expert_parallel > 1:
             _require_expert_parallelism()

@@ -7,18 +7,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import vllm
 from vllm.sampling_params import RequestOutputKind
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.types import SAMPLE_RATE, Media, Prompt, SamplingParams
+from omni_rl.core.types import SAMPLE_RATE, Floats, Media, Prompt, SamplingParams
 from omni_rl.models.base import Model, Prepared
+from omni_rl.models.omni import Qwen3Omni, Qwen25Omni
 
 
 def engine_prompt(model: Model, prompt: Prompt) -> Any:
     """vLLM expands the placeholders itself, so it gets one for each item."""
     items = [(span.media, model.prepare(span.media)) for span in prompt.spans]
-    data: dict[str, list[Any]] = defaultdict(list)
+    data: dict[str, Any] = defaultdict(list)
     for media, item in items:
         if item.waveform is not None:
             data["audio"].append((item.waveform, SAMPLE_RATE))
@@ -31,8 +33,21 @@ def engine_prompt(model: Model, prompt: Prompt) -> Any:
         _check_videos(model, items)
         settings["fps"] = model.options.video_fps
         settings["use_audio_in_video"] = any(_is_sound_film(item) for _, item in items)
+    # vLLM takes ready features only in a prompt without pictures.
+    if isinstance(model, Qwen3Omni) and list(data) == ["audio"] and len(data["audio"]) > 1:
+        data["audio"] = _features(model, [waveform for waveform, _ in data["audio"]])
     inputs = {"multi_modal_data": dict(data), "mm_processor_kwargs": settings}
     return {"prompt_token_ids": model.collapse(prompt), **{k: v for k, v in inputs.items() if v}}
+
+
+def _features(model: Qwen3Omni, waveforms: Sequence[Floats]) -> dict[str, Any]:
+    """Given the waveforms, the processor would pad all to the longest, which changes their ends."""
+    mels = [model.mel(waveform) for waveform in waveforms]
+    return {
+        "input_audio_features": torch.cat(mels, dim=1).to(model.dtype),
+        "audio_feature_lengths": torch.tensor([mel.shape[1] for mel in mels]),
+        "feature_attention_mask": [torch.ones(mel.shape[1]) for mel in mels],
+    }
 
 
 def _is_sound_film(item: Prepared) -> bool:
@@ -47,7 +62,7 @@ def _check_videos(model: Model, items: Sequence[tuple[Media, Prepared]]) -> None
             cause = f"it rounds the frames' times at model.video_fps={model.options.video_fps:g}"
         elif not _is_sound_film(item):
             continue
-        elif model.config.model_type == "qwen2_5_omni":
+        elif isinstance(model, Qwen25Omni):
             cause = "it misplaces the sound of a video in Qwen2.5-Omni"
         elif not all(_is_sound_film(other) or each.kind == "image" for each, other in items):
             cause = "beside a video with sound it takes neither a clip nor a silent video"

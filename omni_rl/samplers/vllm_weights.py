@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import (
     finalize_layerwise_reload,
     initialize_layerwise_reload,
@@ -36,6 +37,9 @@ class WeightUpdate:
         self._module = engine.model_executor.driver_worker.get_model()
         self._unfilled = dict(shapes)
         self._open = True
+        self._on_cpu = self._config.device_config.device_type == "cpu"
+        if self._on_cpu:
+            _unpack_for_cpu(self._module)
         with set_current_vllm_config(self._config):
             initialize_layerwise_reload(self._module)
 
@@ -56,8 +60,8 @@ class WeightUpdate:
         self.close()
         if self._unfilled:
             raise OmniError(f"The weight update lacks {', '.join(list(self._unfilled)[:3])}.")
-        if self._config.device_config.device_type == "cpu":
-            self._pack_experts()
+        if self._on_cpu:
+            _pack_for_cpu(self._module)
 
     @torch.no_grad()
     def close(self) -> None:
@@ -67,9 +71,29 @@ class WeightUpdate:
             with set_current_vllm_config(self._config):
                 finalize_layerwise_reload(self._module, self._config.model_config)
 
-    def _pack_experts(self) -> None:
-        # The CPU kernel reads a packed layout, which vLLM 0.32 makes on the first load only.
-        for layer in self._module.modules():
-            kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-            if kernel is not None and hasattr(layer, "w13_weight"):
-                kernel.fused_experts.process_weights_after_loading(layer)
+
+# On a CPU, the kernels read packed copies, and vLLM 0.32 makes two kinds on the first load only.
+
+
+def _unpack_for_cpu(module: nn.Module) -> None:
+    """Take away the padding of the experts, which new weights do not have."""
+    for layer, experts in _expert_layers(module):
+        count, _, width = layer.w13_weight.shape
+        inner = experts.moe_config.intermediate_size_per_partition
+        layer.w13_weight.data = layer.w13_weight.new_empty(count, 2 * inner, width)
+        layer.w2_weight.data = layer.w2_weight.new_empty(count, width, inner)
+
+
+def _pack_for_cpu(module: nn.Module) -> None:
+    for layer, experts in _expert_layers(module):
+        experts.process_weights_after_loading(layer)
+    for layer in module.modules():
+        if isinstance(layer, ParallelLMHead):  # a tied head was never loaded itself
+            layer.quant_method.process_weights_after_loading(layer)
+
+
+def _expert_layers(module: nn.Module) -> Iterator[tuple[Any, Any]]:
+    for layer in module.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel is not None and hasattr(layer, "w13_weight"):
+            yield layer, kernel.fused_experts
