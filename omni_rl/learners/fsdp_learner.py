@@ -104,8 +104,9 @@ class FsdpLearner:
                 copy_own_part(tensor, saved[name])
 
     def sleep(self) -> None:
-        tensors = [*self._policy.shards.values(), *dict(self._optimizer.state_tensors()).values()]
-        tensors += self._reference.shards.values() if self._reference else ()
+        tensors = [tensor for _, tensor in self._optimizer.state_tensors()]
+        for network in filter(None, (self._policy, self._reference)):
+            tensors += [*network.shards.values(), *network.buffers()]
         self.wake()  # an emptied tensor has no views to give
         self._offload.release([local_part(tensor) for tensor in tensors])
 

@@ -2,20 +2,23 @@ from functools import partial
 
 import pytest
 
+from omni_rl.core.errors import UserError
+from omni_rl.core.options import LearnerSetup
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
 from omni_rl.testing import FAMILIES, LearnerContract
+from tests.support import learner_checks as checks
 from tests.support import megatron_shim
 from tests.support.ranks import Ranks
 
 DENSE, MOE = FAMILIES
 SMALL_PASSES = {"micro_batch_tokens": 150, "activation_checkpointing": True}
-# name: (family, model.freeze, learner options). Every case has two ranks.
+# name: (family, learner options). Every case has two ranks.
 LAYOUTS = {
-    "dense TP=2": (DENSE, (), {"tensor_parallel": 2}),
-    "dense PP=2": (DENSE, (), {"pipeline_parallel": 2, **SMALL_PASSES}),
-    "dense DP=2": (DENSE, (), {}),
-    "MoE EP=2": (MOE, (), {"expert_parallel": 2, **SMALL_PASSES}),
-    "MoE TP=2 SP": (MOE, (), {"tensor_parallel": 2}),
+    "dense TP=2": (DENSE, {"tensor_parallel": 2}),
+    "dense PP=2": (DENSE, {"pipeline_parallel": 2, **SMALL_PASSES}),
+    "dense DP=2": (DENSE, {}),
+    "MoE EP=2": (MOE, {"expert_parallel": 2, **SMALL_PASSES}),
+    "MoE TP=2 SP": (MOE, {"tensor_parallel": 2}),
 }
 
 
@@ -23,6 +26,10 @@ LAYOUTS = {
 def ranks():
     yield (pool := Ranks(2, megatron_shim.install))
     pool.close()
+
+
+def builder(ranks, **options):
+    return partial(ranks.learner, MegatronLearnerOptions(**options))
 
 
 class TestLayouts(LearnerContract):
@@ -34,9 +41,90 @@ class TestLayouts(LearnerContract):
     @pytest.fixture(scope="class")
     @classmethod
     def model(cls, layout, tiny):
-        return tiny(layout[0], freeze=layout[1])
+        return tiny(layout[0])
 
     @pytest.fixture(scope="class")
     @classmethod
     def build(cls, layout, ranks):
-        return partial(ranks.learner, MegatronLearnerOptions(**layout[2]))
+        return builder(ranks, **layout[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "freeze", "options"),
+    [
+        (DENSE, ("audio", "vision"), {"tensor_parallel": 2, "sequence_parallel": True}),
+        (DENSE, ("audio",), {"distributed_optimizer": False}),
+        (MOE, ("audio", "vision", "router"), {"expert_parallel": 2, "router_dtype": "fp64"}),
+        (MOE, (), {"pipeline_parallel": 2, **SMALL_PASSES}),
+        (MOE, (), {"tensor_parallel": 2, "expert_parallel": 2, "distributed_optimizer": False}),
+        (MOE, (), {"tensor_parallel": 2, "expert_tensor_parallel": 2, **SMALL_PASSES}),
+        (MOE, (), {"expert_tensor_parallel": 2}),
+    ],
+    ids=str,
+)
+def test_frozen_parts_and_further_layouts(ranks, tiny, family, freeze, options):
+    checks.check_against_transformers(builder(ranks, **options), tiny(family, freeze=freeze))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen2", {"pipeline_parallel": 2}),  # the tied head is on another stage
+        ("qwen3", {"tensor_parallel": 2}),
+        ("qwen3_moe", {"expert_parallel": 2}),
+        ("llama", {}),
+    ],
+)
+def test_text_models(ranks, tiny, tmp_path, kind, options):
+    model = checks.text_model(kind, tiny(DENSE), tmp_path)
+    checks.check_against_transformers(builder(ranks, **options), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (DENSE, {"tensor_parallel": 2, "distributed_optimizer": False}),
+        (MOE, {"expert_parallel": 2}),
+    ],
+)
+def test_bfloat16(ranks, tiny, tmp_path, family, options):
+    model = tiny(family, dtype="bfloat16")
+    checks.check_bfloat16(builder(ranks, **options), MegatronLearnerOptions(), model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        (MOE, {"expert_parallel": 2}, {"tensor_parallel": 2, "distributed_optimizer": False}),
+        ("qwen2", {"pipeline_parallel": 2}, {}),
+    ],
+)
+def test_a_checkpoint_loads_in_another_layout(ranks, tiny, tmp_path, kind, first, second):
+    model = tiny(MOE) if kind == MOE else checks.text_model(kind, tiny(DENSE), tmp_path / "model")
+    builds = builder(ranks, **first), builder(ranks, **second)
+    checks.check_handover(*builds, MegatronLearnerOptions(), model, tmp_path)
+
+
+def test_sleep_frees_the_device(ranks, tiny):
+    model = tiny(MOE, dtype="bfloat16")
+    checks.check_sleep(ranks, MegatronLearnerOptions(expert_parallel=2), model)
+
+
+def test_two_kinds_of_parallelism_at_once_on_four_ranks(tiny, tmp_path):
+    ranks = Ranks(4, megatron_shim.install)
+    try:
+        staged = builder(ranks, pipeline_parallel=2, expert_parallel=2, **SMALL_PASSES)
+        split = builder(ranks, tensor_parallel=2, expert_parallel=2)
+        for build in (staged, split):
+            checks.check_against_transformers(build, tiny(MOE))
+        checks.check_handover(split, staged, MegatronLearnerOptions(), tiny(MOE), tmp_path / "a")
+        tied = checks.text_model("qwen2", tiny(DENSE), tmp_path / "model")
+        checks.check_against_transformers(builder(ranks, pipeline_parallel=2), tied)
+    finally:
+        ranks.close()
+
+
+def test_without_a_gpu_or_the_shim_it_is_refused(tiny):
+    setup = LearnerSetup(tiny(DENSE, device="cpu"), checks.ADAM, needs_reference=False, seed=0)
+    with pytest.raises(UserError, match=r"GPUs only.*learner=torch"):
+        MegatronLearnerOptions().build(setup)

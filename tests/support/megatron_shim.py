@@ -1,7 +1,8 @@
 """Lets megatron-core, which assumes CUDA, run on a CPU over gloo.
 
-Only its requests for the device are redirected: the layers, schedules, collectives and optimizer
-are the library's own. Call `install()` in each rank before the learner is built.
+Its requests for the device are redirected, and two collectives that gloo lacks are made up. The
+layers, schedules and optimizer are the library's own.
+Call `install()` in each rank before the learner is built.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ import os
 import sys
 
 import torch
+import torch.distributed as dist
+import torch.utils._device
 
 _DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
 _RANDOM = "megatron.core.tensor_parallel.random"
@@ -44,6 +47,28 @@ def _on_cpu(factory):
 def _cuda_type_name(tensor, *args, **kwargs):
     found = torch._C.TensorBase.type(tensor, *args, **kwargs)
     return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+
+def _uneven_all_gather(outputs, tensor, group=None):
+    """NCCL takes pieces of unequal sizes, as expert tensor parallelism has them; gloo does not."""
+    outputs[dist.get_rank(group)].copy_(tensor)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group or dist.group.WORLD, group_src=rank)
+
+
+def _uneven_reduce_scatter(output, pieces, group=None):
+    dist.all_reduce(total := torch.cat(pieces), group=group)
+    output.copy_(total.split([len(piece) for piece in pieces])[dist.get_rank(group)])
+
+
+def _if_uneven(collective, place, replacement):
+    """`place` is that of the list of tensors among the arguments."""
+
+    def call(*args, **kwargs):
+        uneven = len({tensor.shape for tensor in args[place]}) > 1
+        return (replacement if uneven else collective)(*args, **kwargs)
+
+    return call
 
 
 def _patch_random(module):
@@ -90,7 +115,12 @@ def install():
     torch.cuda.Stream = _Stream
     torch.cuda.current_stream = functools.cache(lambda *args: _Stream())
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    dist.all_gather = _if_uneven(dist.all_gather, 0, _uneven_all_gather)
+    dist.reduce_scatter = _if_uneven(dist.reduce_scatter, 1, _uneven_reduce_scatter)
     torch.Tensor.type = _cuda_type_name
+    # torch lists the factories that obey `with torch.device(...)` on first use. If it listed the
+    # wrappers, none would obey, and transformers would leave its rotary tables uninitialised.
+    torch.utils._device._device_constructors()
     for name in ("zeros", "ones", "tensor"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     for name, patch in _PATCHES.items():

@@ -118,6 +118,7 @@ def transformer_config(
         params_dtype=model.dtype,
         pipeline_dtype=model.dtype,
         bf16=model.dtype == torch.bfloat16,
+        cuda_graph_scope=None,  # its default warns
         perform_initialization=False,
         use_cpu_initialization=model.device.type == "cpu",
         tensor_model_parallel_size=options.tensor_parallel,

@@ -98,8 +98,9 @@ class MegatronLearner:
         self._optimizer.load(read_shares(folder / WEIGHTS), read_shares(folder / OPTIMIZER))
 
     def sleep(self) -> None:
-        kept = [*self._policy.parameters(), *self._optimizer.tensors()]
-        kept += self._reference.parameters() if self._reference else ()
+        kept = list(self._optimizer.tensors())
+        for stage in filter(None, (self._policy, self._reference)):
+            kept += [*stage.parameters(), *stage.buffers()]
         self._offload.release(kept, discard=self._optimizer.gradients())
 
     def wake(self) -> None:

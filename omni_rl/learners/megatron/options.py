@@ -72,6 +72,8 @@ class MegatronLearnerOptions(LearnerOptions):
 
     def build(self, setup: LearnerSetup) -> Learner:
         require_extra("megatron", "megatron")
+        # megatron-core 0.16.1 calls two collectives by their older names.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor`", FutureWarning)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each optional package that is absent
             from omni_rl.learners.megatron.learner import MegatronLearner
