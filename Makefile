@@ -41,3 +41,4 @@ endef
 	touch $@
 
 include tests/backends/setup.mk
+include benchmarks/setup.mk

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from omni_rl.core.errors import UserError
 
 
@@ -46,6 +48,23 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         _flush(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked_run_folder(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it for the block."""
+    if folder.is_file():
+        raise UserError(f"run.dir={folder} is a file. Give a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Give this one its own run.dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def remove_folder(folder: Path) -> None:

@@ -113,7 +113,8 @@ class DataOptions(PluginOptions):
 
     free_on_resume = frozenset({"on_bad_row"})
     # The rule that `eval` and `score` report as `accuracy`.
-    headline_rule: ClassVar[Literal["exact_alnum", "official"]] = "exact_alnum"
+    # `environment` takes the episode's own verdict.
+    headline_rule: ClassVar[Literal["exact_alnum", "official", "environment"]] = "exact_alnum"
     # Where the set's own scorer looks for the reply.
     prediction_key: ClassVar[str] = "model_output"
     # A set made for training: `eval` takes its held-out rows unless told otherwise.

@@ -105,6 +105,7 @@ class Task:
     rejected: str | None = None  # a pair's rejected reply
     metadata: Mapping[str, Any] = field(default_factory=dict)  # the row's other JSON values
     origin: str = ""  # where the row stands, for error messages: "train.csv, row 7"
+    family: str = ""  # rows of one family are held out together, like rows that share a clip
 
     @property
     def media(self) -> tuple[Media, ...]:

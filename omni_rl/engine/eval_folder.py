@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import yaml
-from filelock import FileLock, Timeout
 
 from omni_rl import __version__
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import write_atomically
+from omni_rl.core.files import locked_run_folder, write_atomically
 from omni_rl.core.options import ServedSamplerOptions
 from omni_rl.engine.checkpoints import refuse_newer_format
 from omni_rl.engine.eval_options import EvalOptions
@@ -70,23 +69,13 @@ def with_folder(options: EvalOptions) -> EvalOptions:
 
 @contextmanager
 def claim(folder: Path, options: EvalOptions) -> Iterator[ReplyLog]:
-    if folder.is_file():
-        raise UserError(f"run.dir={folder} is a file. Give a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Give this one its own run.dir.") from None
-    try:
+    with locked_run_folder(folder):
         _refuse_other_work(folder, options)
         config = {"format_version": FORMAT_VERSION, "versions": {"omni_rl": __version__}}
         config |= options.model_dump(mode="json")
         write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False))
         with (folder / _REPLIES).open("a+b") as file:
             yield ReplyLog(file)
-    finally:
-        lock.release()
 
 
 def _refuse_other_work(folder: Path, options: EvalOptions) -> None:

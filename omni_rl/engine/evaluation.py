@@ -151,5 +151,6 @@ class _Exam:
             truncated=episode.status == "truncated",
             verdict=episode.correct,
             reward=episode.reward if episode.rewards else None,
+            metrics=dict(episode.metrics),
         )
         self._log.add(key, task.id, reply)

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from omni_rl import __version__
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import write_atomically
+from omni_rl.core.files import locked_run_folder, write_atomically
 from omni_rl.engine.checkpoints import FORMAT_VERSION, Checkpoints, refuse_newer_format
 from omni_rl.engine.options import TrainOptions
 from omni_rl.engine.resume import changes
@@ -26,15 +25,7 @@ _PACKAGES = ("torch", "transformers", "peft", "datasets", "vllm", "megatron-core
 @contextmanager
 def claim(folder: Path, options: TrainOptions) -> Iterator[str]:
     """Hold the folder for this run, record its options, and yield its lasting id."""
-    if folder.is_file():
-        raise UserError(f"run.dir={folder} is a file. Give a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Give this one its own run.dir.") from None
-    try:
+    with locked_run_folder(folder):
         saved = _earlier_config(folder)
         if saved and (changed := list(changes(saved, options))):
             lines = "".join(f"\n  {line}" for line in changed)
@@ -48,8 +39,6 @@ def claim(folder: Path, options: TrainOptions) -> Iterator[str]:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         write_atomically(folder / "config.yaml", text)
         yield run_id
-    finally:
-        lock.release()
 
 
 def _earlier_config(folder: Path) -> dict[str, Any]:

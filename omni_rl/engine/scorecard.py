@@ -42,6 +42,7 @@ class Reply:
     truncated: bool = False
     verdict: bool | None = None  # the environment's own, for a task with no gold answer
     reward: float | None = None  # the environment's own
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the episode's counts
 
     @classmethod
     def from_response(cls, response: str) -> Reply:
@@ -63,7 +64,9 @@ class Answered:
 
     def verdicts(self, rule: str, silent: bool = False) -> list[bool]:
         def judge(reply: Reply) -> bool:
-            return RULES[rule](self.task, reply.output) if self.task.answer else bool(reply.verdict)
+            if not self.task.answer or (rule == "environment" and reply.verdict is not None):
+                return bool(reply.verdict)
+            return RULES.get(rule, is_correct)(self.task, reply.output)
 
         return [r is not None and judge(r) for r in (self.silent if silent else self.replies)]
 
@@ -90,9 +93,10 @@ class Scorecard:
             **_tally(scored, rule),
             "silent_accuracy": _tally(silenced, rule, silent=True)["accuracy"],
             "pass_at_k": _pass_at_ks([row.verdicts(rule) for row in scored]),
-            "rules": {name: _tally(scored, name) for name in RULES},
+            "rules": {name: _tally(scored, name) for name in dict.fromkeys([*RULES, rule])},
             "by": {column: _breakdown(scored, column, rule) for column in self._columns()},
             "reward": fmean(rewards) if rewards else None,
+            "metrics": _means([reply.metrics for reply in replies if reply]),
             "missing": replies.count(None) + sum(row.silent.count(None) for row in self.rows),
             "truncated": sum(reply.truncated for reply in replies if reply),
             "unscored": len(self.rows) - len(scored),
@@ -192,6 +196,11 @@ def _tally(rows: Sequence[Answered], rule: str, silent: bool = False) -> dict[st
         "total": len(rows),
         "interval": list(wilson_interval(correct, len(rows))) if rows else None,
     }
+
+
+def _means(episodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    names = sorted({name for metrics in episodes for name in metrics})
+    return {name: fmean(each[name] for each in episodes if name in each) for name in names}
 
 
 def _pass_at_ks(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:

@@ -104,8 +104,8 @@ def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool) -> _Scan:
         except BadRowError as error:
             faults, first_fault = faults + 1, first_fault or str(error)
             continue
-        for media in task.media:
-            clips.append(_clip_key(media))
+        for tie in [*map(_clip_key, task.media), *([_hash(task.family)] if task.family else [])]:
+            clips.append(tie)
             owners.append(len(good))
         good.append(index)
         lots.append(_hash(f"{data.seed}/{task.id}"))

@@ -37,12 +37,17 @@ class Handler(BaseHTTPRequestHandler):
         self.server.keys.append(key := self.headers["Authorization"])
         if isinstance(reply := self.server.respond(body), int):
             self.send(reply, {"error": f"refused {key}"})
+        elif isinstance(reply, dict):
+            self.send(200, reply)
         else:
-            self.send(200, {"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]})
+            choice = {"message": {"content": reply}, "finish_reason": "stop"}
+            usage = {"prompt_tokens": 7, "completion_tokens": 2}
+            self.send(200, {"choices": [choice], "usage": usage})
 
     def send(self, status, content):
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
+        self.send_header("Retry-After", self.server.retry_after)
         self.end_headers()
         self.wfile.write(json.dumps(content).encode())
 
@@ -56,10 +61,11 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def chat_server():
-    """Its `respond` gives a reply's text or an HTTP status, and may be replaced."""
+    """Its `respond` gives a reply's text, a whole answer or an HTTP status, and may be replaced."""
     with Server(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.models, server.requests, server.keys, server.respond = ["ears"], [], [], listen
+        server.retry_after = "0"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

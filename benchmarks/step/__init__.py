@@ -1,0 +1,1 @@
+"""The time and memory of one GRPO step, beside ms-swift's. `make bench` runs it."""

@@ -1,0 +1,98 @@
+"""Prints the tables of docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.step.arithmetic import matmul_rate, step_flops, tokens
+from benchmarks.step.runs import Measurement, run_ours, run_swift
+from benchmarks.step.workload import SIZES, Size, Workload, write_model
+
+_SCALING = {"group": (4, 16, 64), "seconds": (1, 30, 60), "prompts": (32, 80)}
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print("|" + "---|" * len(names))
+
+
+def compare(model: Path, size: Size, swift: Path | None, rate: float) -> None:
+    columns = ("Step (s)", "Sample, reference, train (s)", "Peak (GB)", "Matmul share", "Slower by")
+    print_header("Reply tokens", "System", *columns)
+    for new_tokens in (16, 128):
+        workload = Workload(new_tokens)
+        slow = replace(workload, steps=2)
+        ours = run_ours(model, size.dtype, workload)
+        systems = {"omni_rl": ours, "omni_rl, unshared": run_ours(model, size.dtype, slow, False)}
+        if swift:
+            systems["ms-swift"] = run_swift(swift, model, slow)
+        for name, each in systems.items():
+            print_row(
+                new_tokens,
+                name,
+                f"{each.seconds:.2f}",
+                ", ".join(f"{phase:.2f}" for phase in each.phases),
+                f"{each.peak_bytes / 1e9:.2f}",
+                f"{step_flops(size, workload) / each.seconds / rate:.0%}",
+                f"{each.seconds / ours.seconds:.1f}x",
+            )
+
+
+def scale(model: Path, size: Size) -> None:
+    usual = Workload(steps=2)
+    base = run_ours(model, size.dtype, usual)
+
+    def show(name: str, workload: Workload, each: Measurement) -> None:
+        print_row(
+            name,
+            f"{tokens(workload) / tokens(usual):.2f}x",
+            f"{each.seconds:.2f} s, {each.seconds / base.seconds:.2f}x",
+            f"{each.peak_bytes / 1e9:.2f} GB, {each.peak_bytes / base.peak_bytes:.2f}x",
+        )
+
+    print_header("Change", "Tokens", "Step", "Peak")
+    show("none", usual, base)
+    for field, values in _SCALING.items():
+        for value in values:
+            workload = replace(usual, **{field: value})
+            show(f"{field} = {value}", workload, run_ours(model, size.dtype, workload))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time one GRPO step.")
+    parser.add_argument("--size", choices=SIZES, default="small")
+    parser.add_argument("--swift", type=Path, help="the Python of an environment with ms-swift")
+    parser.add_argument("--only", choices=("comparison", "scaling"))
+    arguments = parser.parse_args()
+    size = SIZES[arguments.size]
+    if arguments.size != "small" and not torch.cuda.is_available():
+        raise SystemExit(f"--size {arguments.size} needs a GPU. `make bench` runs on a CPU.")
+    if arguments.swift:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the comparison is on the CPU
+    rate = matmul_rate(size.dtype)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    print(
+        f"{device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in a large product"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(model := Path(folder) / "model", size)
+        if arguments.only != "scaling":
+            compare(model, size, arguments.swift, rate)
+        if arguments.only != "comparison":
+            scale(model, size)
+
+
+if __name__ == "__main__":
+    main()

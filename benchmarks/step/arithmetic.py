@@ -1,0 +1,43 @@
+"""The work that a step cannot do without, and the rate at which this machine multiplies."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from benchmarks.step.workload import TEXT_TOKENS, Size, Workload
+
+_PASSES = 5  # forward passes' worth: sampling, the reference, and training at three
+
+
+def tokens(workload: Workload) -> int:
+    """In one pass over a step, with each prompt counted once."""
+    prompt = 25 * workload.seconds + TEXT_TOKENS
+    return workload.prompts * (prompt + workload.group * workload.new_tokens)
+
+
+def step_flops(size: Size, workload: Workload) -> float:
+    """Of the linear layers and the head, with each clip and prompt computed once in each pass."""
+    kv_width = size.width // size.heads * size.kv_heads
+    decoder = size.layers * size.width * (2 * size.width + 2 * kv_width + 3 * size.ffn)
+    tower = size.tower_layers * size.tower_width * (4 * size.tower_width + 2 * size.tower_ffn)
+    frames = workload.prompts * 50 * workload.seconds
+    targets = workload.prompts * workload.group * workload.new_tokens
+    products = decoder * tokens(workload) + tower * frames + size.width * size.vocabulary * targets
+    return 2.0 * products * _PASSES
+
+
+def matmul_rate(dtype: str) -> float:
+    """FLOP/s in the best of several large products."""
+    on_gpu = torch.cuda.is_available()
+    side = 8192 if on_gpu else 2048
+    matrix = torch.randn(
+        side, side, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu"
+    )
+    seconds = []
+    for _ in range(10):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)

@@ -1,0 +1,69 @@
+"""One omni_rl run, in a process of its own. It takes a JSON file of settings and adds results."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+import zlib
+from dataclasses import replace
+from itertools import count, pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from omni_rl import Env, EnvOptions, Policy, Reward, RewardOptions, Task, Trajectory
+from omni_rl.config import compose
+from omni_rl.engine.training import train
+from omni_rl.envs.single_turn import SingleTurn
+
+
+class VariedReward(RewardOptions):
+    def build(self) -> Reward:
+        return lambda task, trajectory: zlib.crc32(trajectory.response.encode()) % 100 / 100
+
+
+class Unshared(SingleTurn):
+    """Gives each episode a reference of its own to the same samples, so that nothing is shared."""
+
+    episodes = count(1)
+
+    async def rollout(self, task: Task, policy: Policy) -> Trajectory:
+        (message,) = task.messages
+        clip, question = message.parts
+        own = replace(clip, end=1e6 + next(self.episodes))
+        messages = (replace(message, parts=(own, question)),)
+        return await super().rollout(replace(task, messages=messages), policy)
+
+
+class UnsharedOptions(EnvOptions):
+    def build(self) -> Env:
+        return Unshared()
+
+
+def measure(settings: dict[str, Any]) -> dict[str, Any]:
+    options = compose("train", settings["words"])
+    parts: dict[str, Any] = {"reward": {"varied": VariedReward()}}
+    if not settings["shared"]:
+        parts["env"] = UnsharedOptions()
+    ends: list[float] = []
+
+    def note_time(_: object) -> bool:
+        ends.append(time.perf_counter())
+        return len(ends) == settings["steps"] + 1
+
+    folder = train(options.model_copy(update=parts), until=note_time)
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
+    names = ("time/rollout", "time/logprobs", "time/train", "response/tokens")
+    results = {name: median(line[name] for line in lines) for name in names}
+    results["step"] = median(end - start for start, end in pairwise(ends))
+    if torch.cuda.is_available():
+        results["peak_bytes"] = torch.cuda.max_memory_allocated()
+    return results
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    file.write_text(json.dumps(measure(json.loads(file.read_text()))))

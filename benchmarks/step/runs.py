@@ -1,0 +1,114 @@
+"""Running each system in a process of its own, and taking its peak memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+from benchmarks.step.workload import Workload, with_chunk_length, write_rows
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HF": "1"}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float  # the median whole step
+    peak_bytes: int
+    phases: tuple[float, ...] = ()  # seconds of sampling, the reference pass, and training
+
+
+def run_ours(model: Path, dtype: str, workload: Workload, shared: bool = True) -> Measurement:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        words = [
+            f"model.path={model}",
+            f"model.dtype={dtype}",
+            "data=chat",
+            f"data.path={write_rows(folder / 'rows.jsonl', workload)}",
+            "data.validation_size=0",
+            f"algo.prompts_per_step={workload.prompts}",
+            f"algo.group_size={workload.group}",
+            "algo.kl_coef=0.01",
+            f"sampler.max_new_tokens={workload.new_tokens}",
+            f"run.dir={folder / 'run'}",
+            "run.steps=1000",
+            "run.export=false",
+        ]
+        file = folder / "exchange.json"
+        file.write_text(json.dumps({"words": words, "shared": shared, "steps": workload.steps}))
+        peak = _run([sys.executable, "-m", "benchmarks.step.ours", str(file)], folder, {})
+        results = json.loads(file.read_text())
+    _require_length(results["response/tokens"], workload)
+    phases = tuple(results[f"time/{phase}"] for phase in ("rollout", "logprobs", "train"))
+    return Measurement(results["step"], results.get("peak_bytes", peak), phases)
+
+
+def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flags = {
+            "rlhf_type": "grpo",
+            "model": with_chunk_length(model, folder / "model", workload.seconds),
+            "model_type": "qwen2_5_omni",
+            "template": "qwen2_5_omni",
+            "system": "",
+            "check_model": "false",
+            "dataset": write_rows(folder / "rows.jsonl", workload),
+            "external_plugins": Path(__file__).with_name("swift_plugin.py"),
+            "reward_funcs": "varied",
+            "tuner_type": "full",
+            "freeze_vit": "false",
+            "freeze_aligner": "false",
+            "torch_dtype": "float32",
+            "use_cpu": "true",
+            "bf16": "false",
+            "fp16": "false",
+            "use_vllm": "false",
+            "num_generations": workload.group,
+            "per_device_train_batch_size": 8,
+            "gradient_accumulation_steps": workload.prompts * workload.group // 8,
+            "max_completion_length": workload.new_tokens,
+            "beta": 0.01,
+            "temperature": 1.0,
+            "learning_rate": 1e-6,
+            "max_steps": workload.steps + 1,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "dataloader_num_workers": 0,
+            "gradient_checkpointing": "false",
+            "report_to": "none",
+            "output_dir": folder / "out",
+        }
+        words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
+        clock = folder / "clock"
+        settings = {"STEP_CLOCK": str(clock), "ENABLE_AUDIO_OUTPUT": "0"}
+        settings["MODELSCOPE_CACHE"] = str(folder / "cache")
+        peak = _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings)
+        times = [float(line) for line in clock.read_text().splitlines()]
+        log = next((folder / "out").rglob("logging.jsonl")).read_text().splitlines()
+    _require_length(json.loads(log[0])["completions/mean_length"], workload)
+    return Measurement(median(end - start for start, end in pairwise(times)), peak)
+
+
+def _require_length(tokens: float, workload: Workload) -> None:
+    if tokens != workload.new_tokens:
+        raise SystemExit(f"Replies had {tokens} tokens on average, not {workload.new_tokens}.")
+
+
+def _run(command: list[str], folder: Path, settings: dict[str, str]) -> int:
+    """The process's peak resident memory, in bytes."""
+    with (folder / "log").open("w") as log:
+        environment = {**os.environ, **_OFFLINE, **settings}
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command[:3])} failed:\n{(folder / 'log').read_text()[-4000:]}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

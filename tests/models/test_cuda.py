@@ -1,0 +1,62 @@
+"""CUDA against the CPU, which the other tests hold to stock transformers: `pytest -m gpu`."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from omni_rl import LearnerSetup, OptimOptions, SamplingParams
+from omni_rl.core.examples import turn_example
+from omni_rl.engine.preflight import default_tolerance
+from omni_rl.learners.options import TorchLearnerOptions
+from omni_rl.samplers.options import TorchSamplerOptions
+from omni_rl.testing import FAMILIES, LearnerContract, cases
+from omni_rl.testing.learner import ProbeLoss, relative_error
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU."),
+    pytest.mark.parametrize("family", FAMILIES),
+]
+PROBE = OptimOptions(eps=1e8, weight_decay=0, max_grad_norm=None)
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def learner_of(model, **options):
+    return TorchLearnerOptions(**options).build(LearnerSetup(model, PROBE, False, 0))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.2)])
+def test_logprobs_and_gradients(tiny, family, dtype, tolerance):
+    model = tiny(family, device="cpu")
+    examples = cases.examples_of(model, cases.conversations(model))
+    half = tiny(family, device="cuda", dtype=dtype)
+    learners = (learner_of(model), learner_of(half, activation_checkpointing=True))
+    expected, found = (np.concatenate(learner.logprobs(examples)) for learner in learners)
+    assert np.abs(found - expected).mean() < default_tolerance(half)
+    expected, found = (
+        LearnerContract().gradients(each, examples, ProbeLoss())[1] for each in learners
+    )
+    assert relative_error({name: g.float() for name, g in found.items()}, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_sampler_agrees_with_the_cpu_learner(tiny, family, dtype):
+    model = tiny(family, device="cuda", dtype=dtype)
+    sampler = TorchSamplerOptions().build(model)
+    prompts = [model.render(messages) for messages in cases.conversations(model).values()] * 3
+
+    async def sample():
+        requests = [(prompt, SamplingParams(40, 1.0, seed)) for seed, prompt in enumerate(prompts)]
+        return await asyncio.gather(*(sampler.sample(*request) for request in requests))
+
+    turns = asyncio.run(sample())
+    learner = learner_of(tiny(family, device="cpu"))
+    expected = np.concatenate(learner.logprobs([turn_example(turn, "") for turn in turns]))
+    found = np.concatenate([turn.logprobs for turn in turns])
+    assert np.abs(found - expected).mean() < default_tolerance(model)
