@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from vllm import EngineArgs, LLMEngine
+from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
 from omni_rl.core.errors import UserError
@@ -54,9 +55,7 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
     if model.placeholders:
         arguments["enable_mm_embeds"] = True  # for clips whose features are made here
     if model.device.type == "cpu":
-        if options.expert_parallel > 1:
-            _require_expert_parallelism()
-        torch._dynamo.config.disable = True  # the sampler's small functions take 40 s to compile
+        _prepare_cpu(options)
         tokens = max(context, options.max_batch, 4096)
         arguments |= {
             "enforce_eager": True,
@@ -69,15 +68,28 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
         engine_args = EngineArgs(**arguments | options.engine_args)
     except TypeError as error:
         raise UserError(f"sampler.engine_args does not suit vLLM: {error}") from None
-    return LLMEngine.from_engine_args(engine_args)
+    engine = LLMEngine.from_engine_args(engine_args)
+    _unlink_shared_memory()
+    return engine
 
 
-def _require_expert_parallelism() -> None:
+def _prepare_cpu(options: VllmSamplerOptions) -> None:
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     # A build without this collective also takes other ranks' experts for its own, in silence.
-    if "all_gatherv" not in vars(CpuCommunicator):
+    if options.expert_parallel > 1 and "all_gatherv" not in vars(CpuCommunicator):
         raise UserError("vLLM has no expert parallelism on a CPU. Use sampler.expert_parallel=1.")
+    # This leaves the collectives to gloo. The shared memory has one name in every engine here.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+    torch._dynamo.config.disable = True  # the sampler's small functions take 40 s to compile
+
+
+def _unlink_shared_memory() -> None:
+    """Once the ranks have mapped it. A rank that is killed would leave it behind."""
+    dist.barrier(get_tp_group().cpu_group)
+    queue = get_tp_group().mq_broadcaster
+    if queue is not None and queue.buffer is not None and queue.buffer.is_creator:
+        queue.buffer.shared_memory.unlink()
 
 
 def _token_bytes(model: Model) -> int:

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -254,3 +255,7 @@ class TestVllmOnTwoRanks(VllmContract):
         options = VllmSamplerOptions(context_length=cls.context_length, **{parallel: 2})
         with closing(two_nodes.build_sampler(options, model)) as sampler:
             yield sampler
+
+    def test_a_killed_rank_would_leave_no_shared_memory(self, sampler, mark):
+        paths = {area.path for process in marked(mark) for area in process.memory_maps()}
+        assert not [path for path in paths if path.startswith("/dev/shm/") and Path(path).exists()]
