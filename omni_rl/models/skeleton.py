@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def skeleton(model: Model, dtype: torch.dtype) -> Network:
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(on_meta), quiet_transformers():
-        module = model.network_class._from_config(model.network_config, dtype=dtype)
+        module = model.network_class._from_config(deepcopy(model.network_config), dtype=dtype)
     # Off the meta device, so that adapters made for these layers keep their values.
     for parameter in module.parameters():
         hollow = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)

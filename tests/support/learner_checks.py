@@ -9,7 +9,7 @@ import transformers
 from omni_rl.core.options import LearnerSetup, OptimOptions
 from omni_rl.models.options import AutoModelOptions
 from omni_rl.testing import LearnerContract, Stock, conversations, examples_of
-from omni_rl.testing.cases import randomise, vision_conversations
+from omni_rl.testing.cases import ask, clip, randomise, vision_conversations
 from omni_rl.testing.learner import _PROBE, ProbeLoss, relative_error, weights_of
 
 ADAM = OptimOptions(eps=1e-4, weight_decay=0.5, max_grad_norm=0.5)
@@ -40,6 +40,7 @@ def mixed_batch(model):
     prompts = {name: conversations(model)[name] for name in ("short", "text", "two clips")}
     if "image" in model.placeholders:
         prompts |= {name: vision_conversations()[name] for name in ("image", "video with sound")}
+        prompts["under one mel window"] = ask(clip(0.022), "And this?")
     return examples_of(model, prompts, (3, 8))
 
 

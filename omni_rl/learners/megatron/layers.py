@@ -69,11 +69,10 @@ class PackedAttention(nn.Module):
 
 
 class Norm(nn.RMSNorm):
-    """Megatron's torch norm refuses sequence parallelism, which only needs gradients added up."""
+    """Megatron's torch norm refuses sequence parallelism, which `Stage` provides for."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
 def uses_transformer_engine(options: MegatronLearnerOptions, device: torch.device) -> bool:

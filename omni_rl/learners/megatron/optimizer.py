@@ -15,8 +15,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_rl.core.options import OptimOptions
 from omni_rl.learners.megatron.groups import data_group, tensor_group
@@ -99,8 +98,9 @@ class StageOptimizer:
             self._masters[parameter].values.grad = None
         masters = [master.values for master in self._masters.values()]
         if math.isfinite(norm := float(self._chain.get_grad_norm())):
-            if self._options.max_grad_norm is not None:
-                clip_grad_by_total_norm_fp32(masters, self._options.max_grad_norm, norm)
+            if (limit := self._options.max_grad_norm) is not None:
+                # torch's, which takes a rank whose whole run lies in an unused tower.
+                nn.utils.clip_grads_with_norm_(masters, limit, torch.tensor(norm))
             for group in (group for part in self._parts for group in part.optimizer.param_groups):
                 group["lr"] = lr
             self._chain.step_with_ready_grads()

@@ -53,7 +53,7 @@ class Stage(nn.Module):
         self._rotary_tables = partial(rotary_tables, model, network.module)
         self.towers = nn.ModuleDict(towers(network) if self.pre_process else {})
         for parameter in self.towers.parameters():
-            replace_values(parameter, parameter.new_empty(parameter.shape))
+            replace_values(parameter, parameter.new_empty(parameter.shape, dtype=model.dtype))
 
         table = partial(
             tensor_parallel.VocabParallelEmbedding,
@@ -92,6 +92,8 @@ class Stage(nn.Module):
             is_table = link.sources[0].endswith(".embed_tokens.weight")
             marks = {
                 "tensor_model_parallel": link.dim is not None,
+                # Under sequence parallelism, a norm or a router sees only its rank's tokens.
+                "sequence_parallel": link.dim is None and parameter not in in_towers,
                 # Also without expert parallelism: experts have data-parallel groups of their own.
                 "allreduce": not link.expert,
                 # GPU kernels are not deterministic, and the copies of a tower must stay equal.
