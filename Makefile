@@ -4,13 +4,18 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format
+.PHONY: demo test test-release lint format
 
 demo: .venv/.base
 	$(BIN)/python -m omni_rl demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
+
+# Too slow for CI. It installs the last commit, so commit first.
+test-release: .venv/.dev
+	$(BIN)/python $(PIP) uv
+	$(BIN)/python -m pytest tests/release
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,17 @@
-"""RL post-training for models that listen. The names here are the API for plugin authors."""
+"""RL post-training for models that listen. The names here are the API for plugin authors.
 
-from omni_rl.core.errors import BadRowError, EpisodeError, OmniError, PreflightError, UserError
-from omni_rl.core.objective import KlPenalty, LossInput, LossOutput, StepResult
+A model family also needs `omni_rl.models.base`, which imports torch.
+"""
+
+from omni_rl.core.errors import (
+    BadRowError,
+    EpisodeError,
+    OmniError,
+    PreflightError,
+    PromptTooLongError,
+    UserError,
+)
+from omni_rl.core.objective import Denominator, KlPenalty, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.options import (
     AlgoOptions,
     ClusterOptions,
@@ -55,6 +65,7 @@ __all__ = [
     "ChatSampler",
     "ClusterOptions",
     "DataOptions",
+    "Denominator",
     "Env",
     "EnvOptions",
     "EpisodeError",
@@ -75,12 +86,14 @@ __all__ = [
     "MediaSpan",
     "Message",
     "ModelOptions",
+    "Needs",
     "OmniError",
     "OptimOptions",
     "Options",
     "Policy",
     "PreflightError",
     "Prompt",
+    "PromptTooLongError",
     "Reward",
     "RewardOptions",
     "RunInfo",

@@ -119,6 +119,10 @@ class Model(ABC):
         """The language model inside `module`, without its head."""
         return module.base_model
 
+    def file_name(self, parameter: str) -> str:
+        """What the model's files call a parameter of the network."""
+        return self.name_prefix + parameter
+
     def parts(self, module: Any) -> Mapping[str, Sequence[nn.Module]]:
         """The submodules that each `model.freeze` name stands for."""
         routers = [part for name, part in module.named_modules() if name.endswith("mlp.gate")]

@@ -15,7 +15,7 @@ def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, T
 
     Experts are fused in memory and apart on disk. An adapter is named after the layer it adapts.
     """
-    name = model.name_prefix + name.replace(".base_layer", "").replace(".default.", ".")
+    name = model.file_name(name.replace(".base_layer", "").replace(".default.", "."))
     stem, _, leaf = name.rpartition(".")
     # Some causal LMs were saved without their outer module's name.
     inner = name.partition(".")[2]

@@ -1,6 +1,6 @@
 import asyncio
 import json
-import random
+from itertools import product
 
 from omni_rl.cli.main import main
 from omni_rl.config import compose
@@ -12,12 +12,13 @@ from tests.support.show import Scripted, detective, env_words, serve, write_show
 
 
 def scripted_turns(options):
-    """SFT rows from 40 episodes on training questions. In most, the script only guesses."""
-    env, tasks, guesses = options.env.build(), open_splits(options.data).train, random.Random(0)
-    for index in range(40):
-        guess = f"<answer>a{guesses.randrange(4)}</answer>"
-        policy = Scripted(*([detective] * 3 if index % 5 < 2 else [guess]))
-        episode = asyncio.run(env.rollout(tasks[index], policy))
+    """SFT rows from three episodes of each of 16 questions. In two, the script only guesses."""
+    env, tasks = options.env.build(), list(open_splits(options.data).train)
+    for label, number, script in product(range(4), range(4), range(3)):
+        task = [task for task in tasks if task.answer == f"a{label}"][number]
+        guess = f"<answer>a{(number + script) % 4}</answer>"
+        policy = Scripted(*([guess] if script else [detective] * 3))
+        episode = asyncio.run(env.rollout(task, policy))
         chat = [{"role": message.role, "content": message.text} for message in episode.messages]
         yield from ({"messages": chat[:end]} for end in range(2, len(chat) + 1, 2))
 
@@ -41,7 +42,7 @@ def test_grpo_teaches_a_small_model_to_use_the_tools(tmp_path):
         sft = ("algo=sft", "data=chat", f"data.path={tmp_path / 'turns.jsonl'}", "optim.lr=2e-3")
         warm = train(tmp_path / "base", "sft", *sft, "data.validation_size=0", "run.steps=200")
         agent = train(
-            warm, "grpo", *task, "optim.lr=2e-4", "run.steps=40", "algo.prompts_per_step=4"
+            warm, "grpo", *task, "optim.lr=2e-4", "run.steps=30", "algo.prompts_per_step=4"
         )
 
         server.respond = lambda body: "" if "image_url" in str(body) else serve(body)

@@ -1,6 +1,9 @@
 """Installs throw-away packages the way pip would, by a .dist-info folder on `sys.path`."""
 
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 
 def install_package(monkeypatch, folder, name, entry_points, files=None):
@@ -24,3 +27,11 @@ def write_files(root, files):
     for path, text in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+
+
+def install_examples(folder):
+    """Builds and installs the packages in plugins/ with pip, into `folder` alone."""
+    examples = sorted((Path(__file__).parents[2] / "plugins").glob("omni-rl-*"))
+    flags = ["--quiet", "--no-deps", "--no-build-isolation", "--target", folder]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, *examples], check=True)
+    return folder

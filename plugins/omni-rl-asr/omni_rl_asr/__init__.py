@@ -1,0 +1,1 @@
+"""Speech recognition for omni_rl: a data set and a reward."""

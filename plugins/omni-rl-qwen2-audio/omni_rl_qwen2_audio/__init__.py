@@ -1,0 +1,1 @@
+"""The Qwen2-Audio model family for omni_rl."""
