@@ -82,8 +82,8 @@ def command(words, log, mark, under=()):
     assert_none_left(mark, processes)
 
 
-def wait_for(process, path):
-    wait_until(lambda: path.exists() or process.poll() is not None, 500, lambda: path)
+def wait_for(process, condition):
+    wait_until(lambda: condition() or process.poll() is not None, 500, lambda: "the run")
     assert process.poll() is None
 
 
@@ -121,21 +121,24 @@ def test_a_recipe_trains_is_killed_resumes_exports_and_is_scored(
     more = f"{SIZES} {layout} algo.updates_per_step=2 optim.lr=1e-3 run.save_every=2"
     words = [*shared, f"model.path={base}", f"run.dir={run}", *more.split()]
 
+    metrics = run / "metrics.jsonl"
     with command(words, log, mark) as process:
-        wait_for(process, run / "checkpoints/step_2")
+        wait_for(process, (run / "checkpoints/step_2").exists)
         processes = marked(mark)
-        process.kill()  # the driver alone
+        wait_for(process, lambda: metrics.read_text().count("\n") >= 3)
+        process.kill()  # the driver alone, a step past its checkpoint
         assert_none_left(mark, processes)
-    saved = max(int(path.name[5:]) for path in (run / "checkpoints").glob("step_*[0-9]"))
+    lost = lines(metrics)[2]
 
     with command(words, log, mark) as process:
-        wait_for(process, run / f"checkpoints/step_{saved + 2}")
+        wait_for(process, (run / "checkpoints/step_4").exists)
         os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
         assert process.wait(120) == 130
-    assert f"Resuming after step {saved}." in log.read_text()
+    assert "Resuming after step 2." in log.read_text()
     steps = check_training(run, ["torch" if "torch" in layout else "megatron", "vllm", "ray"])
-    # The resumed policy is the trained one: a fresh one would equal the reference in one update.
-    assert steps[saved]["kl"] > 1e-3
+    assert steps[2]["time/step"] != lost["time/step"]
+    for name in ("loss", "grad_norm", "kl", "reward/mean"):
+        assert steps[2][name] == pytest.approx(lost[name], rel=1e-4)
 
     checkpoint, exported = run / f"checkpoints/step_{len(steps)}", tmp_path / "model"
     assert main(["export", f"checkpoint={checkpoint}", f"to={exported}"]) == 0
@@ -159,12 +162,12 @@ def test_a_recipe_trains_is_killed_resumes_exports_and_is_scored(
 
 def test_the_30b_model_trains_from_three_words_and_stays_on_loopback(warm, data, tmp_path, mark):
     run, trace = tmp_path / "run", tmp_path / "trace"
-    words = f"algo=grpo model=qwen3_omni_30b data=audiomcq {SIZES} {EXPERTS} run.steps=2".split()
+    words = f"algo=grpo model=qwen3_omni_30b data=audiomcq {SIZES} {EXPERTS} run.steps=3".split()
     words += [f"model.path={warm('tiny_omni_moe')}", f"data.path={data['audiomcq']}"]
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace]
     with command([*words, f"run.dir={run}"], tmp_path / "log", mark, strace) as process:
         assert process.wait(800) == 0
-    assert len(check_training(run, ["megatron", "vllm", "ray"])) == 2
+    assert len(check_training(run, ["megatron", "vllm", "ray"])) == 3
     assert (run / "model/config.json").is_file()
     pattern = r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     targets = set(re.findall(pattern, trace.read_text(errors="replace")))
