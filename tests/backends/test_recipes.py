@@ -89,7 +89,6 @@ def wait_for(process, condition):
 
 def check_training(run, backends):
     config = yaml.safe_load((run / "config.yaml").read_text())
-    config = config.get("options", config)
     assert [config[part]["plugin"] for part in ("learner", "sampler", "cluster")] == backends
     steps = lines(run / "metrics.jsonl")
     assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
