@@ -41,7 +41,7 @@ endef
 	touch $@
 
 .venv/.dev: .venv/.base tests/support/torchvision_shim.py
-	$(BIN)/python $(PIP) --editable '.[dev,wandb,tensorboard,vision]'
+	$(BIN)/python $(PIP) --editable '.[dev,wandb,tensorboard,vision,agents]'
 	$(call install_torchvision,.venv)
 	touch $@
 

@@ -30,8 +30,18 @@ Which: TypeAlias = Literal["policy", "reference"]
 class Policy(Protocol):
     """The model as an environment sees it. One serves one episode."""
 
-    async def reply(self, messages: Sequence[Message]) -> Message:
-        """The next assistant message. Pass it back unchanged in later calls."""
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        *,
+        template: Mapping[str, Any] | None = None,
+        max_new_tokens: int | None = None,
+    ) -> Message:
+        """The next assistant message. Pass it back unchanged in later calls.
+
+        `template` holds the chat template's variables, such as `tools`, as JSON values.
+        `max_new_tokens` can only lower the sampler's limit.
+        """
 
 
 class Env(Protocol):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from omni_rl.core.errors import PromptTooLongError
+from omni_rl.core.errors import PromptTooLongError, UserError
 from omni_rl.core.protocols import ChatSampler, Sampler
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Message, SamplingParams
@@ -24,10 +25,17 @@ class TokenChat:
         self._model, self._sampler = model, sampler
         self._max_prompt_tokens = min(max_prompt_tokens, model.context_length - 1)
         # A group's episodes start one after another, with the same messages.
-        self._render = lru_cache(maxsize=1)(model.render)
+        self._render = lru_cache(maxsize=1)(
+            lambda messages, template: model.render(messages, json.loads(template))
+        )
 
-    async def chat(self, messages: Sequence[Message], params: SamplingParams) -> Message:
-        prompt = self._render(tuple(messages))
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        template: Mapping[str, Any] | None = None,
+    ) -> Message:
+        prompt = self._render(tuple(messages), json.dumps(template))
         if len(prompt) > self._max_prompt_tokens:
             raise PromptTooLongError(
                 f"The conversation has {len(prompt)} tokens, over the maximum context length of "
@@ -49,6 +57,18 @@ class EpisodePolicy:
         self._chat, self._params = chat, params
         self._replies = count()
 
-    async def reply(self, messages: Sequence[Message]) -> Message:
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        *,
+        template: Mapping[str, Any] | None = None,
+        max_new_tokens: int | None = None,
+    ) -> Message:
+        most = self._params.max_new_tokens
         seed = derive_seed(self._params.seed, next(self._replies))
-        return await self._chat.chat(messages, replace(self._params, seed=seed))
+        params = replace(self._params, seed=seed, max_new_tokens=min(max_new_tokens or most, most))
+        if template is None:
+            return await self._chat.chat(messages, params)
+        if not isinstance(self._chat, TokenChat):
+            raise UserError("This environment needs the chat template. Use sampler=torch or vllm.")
+        return await self._chat.chat(messages, params, template)

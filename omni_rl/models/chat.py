@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -71,6 +72,8 @@ class ChatFormat:
         return str(self._backend.decode(list(ids), skip_special_tokens=not special))
 
     def _render(self, messages: Sequence[Message], settings: Mapping[str, Any] | None) -> str:
+        if settings and settings.get("tools") and "tools" not in self._template:
+            messages = _with_tools(messages, settings["tools"])  # Qwen2.5-Omni's would drop them
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -119,6 +122,17 @@ class ChatFormat:
         chat = [Message("user", ("a",)), Message("assistant", ("b",)), Message("user", ("c",))]
         first = self.ids_after(chat, 1)[0]
         return first if first in self._special_ids.values() else int(self.tokenizer.eos_token_id)
+
+
+def _with_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    text = (
+        f"You can call these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write "
+        '<tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
+    )
+    if messages[0].role == "system":
+        return [Message("system", (*messages[0].parts, f"\n\n{text}")), *messages[1:]]
+    return [Message("system", (text,)), *messages]
 
 
 def _template_message(message: Message) -> dict[str, Any]:

@@ -54,7 +54,9 @@ class Service:
         self._endpoint.close()
 
     def _recall(self, key: str) -> str | None:
+        if self._cache is None:
+            return None
         try:
-            return self._cache and str(json.loads((self._cache / f"{key}.json").read_bytes()))
+            return str(json.loads((self._cache / f"{key}.json").read_bytes()))
         except (OSError, ValueError):
             return None

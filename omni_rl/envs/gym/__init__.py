@@ -1,0 +1,1 @@
+"""`env=nemo_gym`: Gym's agents run the episodes, and call back to the policy over HTTP."""
