@@ -10,9 +10,12 @@ from omni_rl.cli.tools import TOOLS
 from omni_rl.config.catalog import show_help, show_value
 from omni_rl.config.commands import COMMANDS
 from omni_rl.config.composition import Composition
+from omni_rl.config.launch import AT, GROUP, SWEEPING, launcher_names, read_launch
+from omni_rl.config.launchers import Launcher
 from omni_rl.config.presets import GROUPS, LIST_GROUPS, Choices, Presets
 from omni_rl.config.registry import BASES
 from omni_rl.config.schema import options_of
+from omni_rl.config.sweeps import expand
 
 _USAGE = "[GROUP=CHOICE ...] [KEY=VALUE ...] [--config-dir DIR]"
 
@@ -27,6 +30,7 @@ def print_overview() -> None:
     examples = [
         ("omni-rl demo", "Learn on a CPU in minutes, with no download."),
         (f"omni-rl {COMMANDS['train'].example}", ""),
+        ("omni-rl --multirun recipe=avqa_3b optim.lr=1e-6,3e-6 hydra/launcher=slurm", "A sweep."),
         ("omni-rl train --help", "Every key, with its default."),
         ("omni-rl train data=mcq --help", "The same, with the keys of that choice."),
     ]
@@ -38,6 +42,8 @@ def print_command(name: str, words: Sequence[str]) -> None:
     if name in TOOLS:
         print(f"{TOOLS[name].summary}\n\nUsage: omni-rl {name} {TOOLS[name].usage}")
         return
+    launch = read_launch(words)
+    words = expand(launch.words)[0].words if launch.multirun else launch.words
     command, composition = COMMANDS[name], Composition(name, words)
     values, groups = composition.values(), list(composition.groups)
     print(f"{command.summary}\n\nUsage: omni-rl {name} {_USAGE if groups else 'KEY=VALUE ...'}")
@@ -59,6 +65,19 @@ def print_command(name: str, words: Sequence[str]) -> None:
             (f"{o.name}={show_value(values.get(o.key, o.default))}", show_help(o)) for o in members
         ]
         print_rows(title, rows)
+    if name in SWEEPING:
+        _print_launcher(launch.launcher, composition.presets)
+
+
+def _print_launcher(launcher: Launcher, presets: Presets) -> None:
+    rows = [
+        ("--multirun", "A run for each combination of KEY=A,B and KEY=range(N), in run.dir/<n>."),
+        (f"{GROUP}=", f"{', '.join(launcher_names(presets))}. Add one to see its keys."),
+    ]
+    for option in options_of(type(launcher), AT):
+        value = show_value(getattr(launcher, option.key[-1]))
+        rows.append((f"{option.name}={value}", show_help(option) or "As in sbatch."))
+    print_rows("Sweeps and Slurm", rows)
 
 
 def _print_groups(groups: Sequence[str], presets: Presets, chosen: Choices) -> None:

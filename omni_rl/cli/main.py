@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,41 +9,34 @@ from pkgutil import resolve_name
 
 from omni_rl import __version__
 from omni_rl.cli import help as help_pages
+from omni_rl.cli.console import foreseen, set_up_logging
 from omni_rl.cli.tools import TOOLS
 from omni_rl.config import compose
 from omni_rl.config.commands import COMMANDS
-from omni_rl.core.errors import OmniError, UserError, did_you_mean
+from omni_rl.config.launch import asks_to_launch
+from omni_rl.config.sweeps import looks_like_a_sweep
+from omni_rl.core.errors import UserError, did_you_mean
 
 _HELP_FLAGS = ("-h", "--help")
-_FIXES = {
-    errno.ENOSPC: "Free some space or write elsewhere, then run the same command again.",
-    errno.EDQUOT: "Free some space or write elsewhere, then run the same command again.",
-    errno.EACCES: "Change its permissions, or use another path.",
-    errno.EPERM: "Change its permissions, or use another path.",
-    errno.EROFS: "Use a path that can be written.",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `omni-rl` and return its exit status."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    _set_up_logging()
+    set_up_logging()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
-    except OmniError as error:
-        return _fail(f"Error: {error}", error.exit_status)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     except BrokenPipeError:
         # As after `| head`. Python flushes once more on exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        if error.errno not in _FIXES:
+    except Exception as error:
+        if (known := foreseen(error)) is None:
             raise
-        where = f": {error.filename}" if error.filename else ""
-        return _fail(f"Error: {error.strerror}{where}. {_FIXES[error.errno]}", 2)
+        return _fail(f"Error: {known}", known.exit_status)
     return 0
 
 
@@ -65,29 +56,20 @@ def _run(words: list[str]) -> None:
         help_pages.print_command(name, words)
     elif name in TOOLS:
         TOOLS[name].function(words)
+    elif asks_to_launch(words):
+        from omni_rl.cli.sweeps.launching import launch  # a plain run need not wait for submitit
+
+        launch(name, words)
     else:
-        options = compose(name, words)
+        try:
+            options = compose(name, words)
+        except UserError as error:
+            if not any(word in str(error) and looks_like_a_sweep(word) for word in words):
+                raise
+            raise UserError(f"{error}\nFor a run with each value, add --multirun.") from None
         resolve_name(COMMANDS[name].function)(options)
 
 
 def _fail(message: str, status: int) -> int:
     print(message, file=sys.stderr)
     return status
-
-
-class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for each record, because the progress display replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.title()}: "
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
-        except Exception:
-            self.handleError(record)
-
-
-def _set_up_logging() -> None:
-    logger = logging.getLogger("omni_rl")
-    if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
-        logger.addHandler(_StderrHandler())
-        logger.setLevel(logging.INFO)

@@ -22,11 +22,11 @@ def report(words: Sequence[str]) -> None:
             folders.append(Path(word).expanduser())
     path = write_report(folders, to)
     for table in summary_tables(read_folders(folders)):
-        _print_table(table)
+        print_table(table)
     print(f"Wrote {path}")
 
 
-def _print_table(table: Table) -> None:
+def print_table(table: Table) -> None:
     lines = [table.header, *table.rows] if table.rows else []
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print(f"{table.title}:")

@@ -53,7 +53,7 @@ class Composition:
             if required and not is_list and not self.choices[group]:
                 names = ", ".join(self.presets.names(group))
                 raise UserError(f"`{self._name}` needs {group}=NAME. Choose from: {names}.")
-        tree = _nest({key: _expand_home(value) for key, value in self._interpolate(values)})
+        tree = nest({key: _expand_home(value) for key, value in self._interpolate(values)})
         for group in (group for group, is_list in self.groups.items() if is_list):
             tree[group] = {name: tree[group][name] for name in self.choices[group]}
         return validate(self._class, tree)
@@ -188,7 +188,7 @@ class Composition:
         }
         try:
             tree = OmegaConf.to_container(
-                OmegaConf.create(_nest({**defaults, **values})), resolve=True
+                OmegaConf.create(nest({**defaults, **values})), resolve=True
             )
         except OmegaConfBaseException as error:
             raise UserError(
@@ -216,7 +216,7 @@ def _plugin_name(selection: Selection, at: Key) -> str:
     raise UserError(f"The preset {at[0]}/{name}.yaml must name what it extends: `plugin: NAME`.")
 
 
-def _nest(values: Mapping[Key, Any]) -> dict[str, Any]:
+def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in values.items():
         node = tree

@@ -32,14 +32,14 @@ def validate(options: type[Built], values: Mapping[str, Any]) -> Built:
             fields[group] = {name: _plugin((group, name), each) for name, each in given.items()}
         else:
             fields[group] = _plugin((group,), given)
-    return _build(options, (), fields)
+    return build_options(options, (), fields)
 
 
 def _plugin(at: Key, values: Mapping[str, Any]) -> BaseModel:
-    return _build(load_plugin(at[0], values.get("plugin", "")), at, values)
+    return build_options(load_plugin(at[0], values.get("plugin", "")), at, values)
 
 
-def _build(options: type[Built], at: Key, values: Mapping[str, Any]) -> Built:
+def build_options(options: type[Built], at: Key, values: Mapping[str, Any]) -> Built:
     try:
         return options.model_validate(values)
     except ValidationError as error:

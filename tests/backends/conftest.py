@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import MARK, assert_none_left
+from tests.support.slurm import running_slurm
 
 
 @pytest.fixture(scope="module")
@@ -18,3 +19,11 @@ def mark():
             patch.delenv(name, raising=False)
         yield mark
     assert_none_left(mark)
+
+
+@pytest.fixture(scope="module")
+def slurm(mark, tmp_path_factory):
+    """Two nodes, which `hydra/launcher=slurm` submits to. Jobs inherit the test's environment."""
+    folder = tmp_path_factory.mktemp("slurm")
+    with pytest.MonkeyPatch.context() as patch, running_slurm(folder, patch) as cluster:
+        yield cluster

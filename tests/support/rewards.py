@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from pathlib import Path
 
 
 def varied(task, trajectory):
@@ -19,3 +20,10 @@ def faulty(task, trajectory, *, fault="raise", share=1.0):
     if fault == "raise":
         raise KeyError("no such judge")
     return float(fault)
+
+
+def paced(task, trajectory, *, gate=""):
+    """`varied`, but slow for as long as the file `gate` exists, so that a signal finds a run."""
+    if Path(gate).is_file():
+        time.sleep(0.25)
+    return varied(task, trajectory)

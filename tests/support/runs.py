@@ -17,7 +17,7 @@ SMALL = (
     "run.eval_at_start=false",
 )
 PLUGINS = {
-    "reward": {"varied": "tests.support.rewards:varied", "faulty": "tests.support.rewards:faulty"}
+    "reward": {name: f"tests.support.rewards:{name}" for name in ("varied", "faulty", "paced")}
 }
 
 

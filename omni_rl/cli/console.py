@@ -1,0 +1,43 @@
+"""What a process says on stderr: its log, and a short message for a foreseen failure."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import sys
+
+from omni_rl.core.errors import OmniError, UserError
+
+_FIXES = {
+    errno.ENOSPC: "Free some space or write elsewhere, then run the same command again.",
+    errno.EDQUOT: "Free some space or write elsewhere, then run the same command again.",
+    errno.EACCES: "Change its permissions, or use another path.",
+    errno.EPERM: "Change its permissions, or use another path.",
+    errno.EROFS: "Use a path that can be written.",
+}
+
+
+def foreseen(error: BaseException) -> OmniError | None:
+    """None for an error that needs its traceback."""
+    if isinstance(error, OSError) and error.errno in _FIXES:
+        where = f": {error.filename}" if error.filename else ""
+        return UserError(f"{error.strerror}{where}. {_FIXES[error.errno]}")
+    return error if isinstance(error, OmniError) else None
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each record, because the progress display replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.title()}: "
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+def set_up_logging() -> None:
+    logger = logging.getLogger("omni_rl")
+    if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
+        logger.addHandler(_StderrHandler())
+        logger.setLevel(logging.INFO)

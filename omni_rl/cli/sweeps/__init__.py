@@ -1,0 +1,1 @@
+"""Sweeps and jobs: `--multirun` and `hydra/launcher`."""

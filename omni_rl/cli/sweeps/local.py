@@ -1,0 +1,74 @@
+"""Running points on this machine."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from omni_rl.cli.sweeps.job import run_local_task
+from omni_rl.cli.sweeps.points import Outcome, Point
+from omni_rl.config.launchers import LocalLauncher
+from omni_rl.core.errors import StoppedError
+
+log = logging.getLogger(__name__)
+
+
+def run_in_turn(points: Sequence[Point]) -> None:
+    """A failure ends one point, and a signal ends them all."""
+    for point in points:
+        log.info("%s", point.title)
+        try:
+            point.run(point.options())
+            point.record_outcome(Outcome("finished"))
+        except StoppedError as stop:
+            point.record_outcome(Outcome("stopped", str(stop), stop.exit_status))
+            raise
+        except Exception as error:
+            point.record_outcome(Outcome.of(error))
+        gc.collect()  # the next point needs the memory of this one's model
+
+
+def run_in_processes(points: Sequence[Point], launcher: LocalLauncher, logs: Path) -> None:
+    """submitit would start them all at once, and on the same GPUs."""
+    executor = submitit.LocalExecutor(logs)
+    executor.update_parameters(
+        timeout_min=launcher.timeout_min,
+        signal_delay_s=launcher.warning_seconds,
+        stderr_to_stdout=launcher.stderr_to_stdout,
+    )
+    gpus = _visible_gpus()
+    at_once = min(launcher.array_parallelism, len(gpus) or len(os.sched_getaffinity(0)))
+    running: dict[submitit.Job[Any], list[str]] = {}
+
+    def wait_for_room(count: int, limit: int) -> list[str]:
+        while True:
+            for job in [job for job in running if job.done()]:
+                del running[job]
+            free = [gpu for gpu in gpus if not any(gpu in held for held in running.values())]
+            if len(running) < limit and len(free) >= count:
+                return free[:count]
+            time.sleep(0.1)
+
+    for point in points:
+        wanted = point.gpus_per_node if launcher.gpus_per_node is None else launcher.gpus_per_node
+        devices = wait_for_room(min(wanted, len(gpus)), at_once)
+        job = executor.submit(run_local_task, point, launcher.max_num_timeout, ",".join(devices))
+        running[job] = devices
+        point.record_job(job.job_id, False, job.paths.stdout)
+        log.info("%s has started. Log: %s", point.title, job.paths.stdout)
+    wait_for_room(0, 1)
+
+
+def _visible_gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]

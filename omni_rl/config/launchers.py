@@ -1,0 +1,104 @@
+"""The options of `hydra/launcher`. The keys that Hydra's submitit launcher has keep their names."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from omni_rl.core.options import Options
+
+
+class Launcher(Options):
+    """One point after another, in this process."""
+
+    check: bool = True
+    """Open each point's data and model config first. Turn it off if only the nodes see them."""
+
+
+class JobLauncher(Launcher):
+    max_num_timeout: NonNegativeInt = 20
+    """How often a point may be requeued for reaching the time limit."""
+
+
+class SrunLauncher(JobLauncher):
+    """This process is one node's task in a Slurm job of your own, as in launch/job.sbatch."""
+
+
+class SubmititLauncher(JobLauncher):
+    timeout_min: PositiveInt = 60
+    """The time limit, in minutes."""
+    signal_delay_s: PositiveInt | None = None
+    """Seconds of warning, which must cover a step and a save; null for a quarter of the time
+    limit, up to 600."""
+    array_parallelism: PositiveInt = 256
+    """The most points that run at once."""
+    gpus_per_node: NonNegativeInt | None = None
+    """Null for `cluster.workers_per_node`, or for none with `model.device=cpu`."""
+    cpus_per_task: PositiveInt | None = None
+    """CPUs on each Slurm node; null for 4 per GPU, or without GPUs 1 per worker."""
+    mem_gb: PositiveInt | None = None
+    """Memory on each Slurm node."""
+    nodes: PositiveInt | None = None
+    """Null for `cluster.nodes`, which it must equal."""
+    tasks_per_node: Literal[1] = 1
+    """A node's one task starts its workers."""
+    name: str = "omni-rl"
+    """The jobs' name."""
+    submitit_folder: Path | None = None
+    """The folder for logs; null for logs/ in the sweep's folder."""
+    stderr_to_stdout: bool = True
+    """Write one log for each node, not two."""
+
+    @property
+    def warning_seconds(self) -> int:
+        return self.signal_delay_s or min(600, self.timeout_min * 15)
+
+    @model_validator(mode="after")
+    def _time_to_work(self) -> Self:
+        if self.warning_seconds >= self.timeout_min * 60:
+            raise ValueError(
+                f"hydra.launcher.signal_delay_s={self.signal_delay_s} would stop each job as it "
+                f"starts. Lower it, or raise hydra.launcher.timeout_min={self.timeout_min}."
+            )
+        return self
+
+
+class LocalLauncher(SubmititLauncher):
+    """A process for each point on this machine, as many at once as its GPUs or cores allow."""
+
+
+class SlurmLauncher(SubmititLauncher):
+    """A Slurm job for each point, with the nodes and GPUs that `cluster` asks for."""
+
+    wait: bool = True
+    """Wait for the jobs. Otherwise print their ids and logs, and return."""
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    comment: str | None = None
+    constraint: str | None = None
+    exclude: str | None = None
+    gres: str | None = None
+    """Asks for GPUs in place of `gpus_per_node`, as in gpu:h100:8."""
+    gpus_per_task: PositiveInt | None = None
+    cpus_per_gpu: PositiveInt | None = None
+    mem_per_gpu: str | None = None
+    mem_per_cpu: str | None = None
+    additional_parameters: dict[str, Any] = {}
+    """Any other option of sbatch, as in {mail_type:END,exclusive:true}."""
+    setup: tuple[str, ...] | None = None
+    """Shell lines to run first, such as `module load`."""
+    srun_args: tuple[str, ...] = ()
+    """Further options of srun, such as a container's."""
+    python: str | None = None
+    """The shell command that starts Python on a node; null for this interpreter."""
+
+
+LAUNCHERS: dict[str, type[Launcher]] = {
+    "basic": Launcher,
+    "srun": SrunLauncher,
+    "submitit_local": LocalLauncher,
+    "submitit_slurm": SlurmLauncher,
+}
