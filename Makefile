@@ -2,15 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-release lint format
+.PHONY: demo test test-slow test-release lint format
 
 demo: .venv/.base
 	$(BIN)/python -m omni_rl demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
+	$(PYTEST) -m 'not slow'
+
+# Those that train for long, or fetch a model from the Hub.
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 # Too slow for CI. It installs the last commit, so commit first.
 test-release: .venv/.dev

@@ -47,7 +47,9 @@ class StoppedError(OmniError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence with the closest known word, or with all of them when none is close."""
     names = sorted(known)
-    if close := difflib.get_close_matches(word, names, n=1):
+    # difflib takes two swapped letters for two mistakes.
+    swapped = [name for name in names if sorted(name) == sorted(word)]
+    if close := difflib.get_close_matches(word, swapped or names, n=1):
         return f"Did you mean {close[0]}?"
     return f"Choose from: {', '.join(names)}."
 

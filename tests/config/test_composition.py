@@ -29,6 +29,13 @@ def test_defaults():
 @pytest.mark.parametrize("file", sorted(BUILT_IN.glob("*/*.yaml")), ids=lambda file: file.stem)
 def test_every_built_in_preset_composes(file):
     base = {"recipe": "data=birds", "data": "model=tiny_omni"}.get(file.parent.name, SMALL)
+    services = "env.grounding.base_url=http://localhost:1 env.vision.base_url=http://localhost:2"
+    if file.stem in ("long_tvqa", "video_agent", "video_agent_3b"):
+        base += f" {services} env.frames=frames env.subtitles=subtitles.json"
+    if "gym" in file.stem:
+        base += " env.python=python env.config_paths=[mcqa.yaml]"
+    if file.parent.name == "recipe" and "env." in base:
+        base = base.removeprefix("data=birds")
     assert train(f"{base} {file.parent.name}={file.stem}").model.plugin
 
 

@@ -2,6 +2,8 @@ import asyncio
 import json
 from itertools import product
 
+import pytest
+
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.engine.splits import open_splits
@@ -23,6 +25,7 @@ def scripted_turns(options):
         yield from ({"messages": chat[:end]} for end in range(2, len(chat) + 1, 2))
 
 
+@pytest.mark.slow
 def test_grpo_teaches_a_small_model_to_use_the_tools(tmp_path):
     write_show(tmp_path, 50)
     with chat_server() as server:
@@ -40,7 +43,7 @@ def test_grpo_teaches_a_small_model_to_use_the_tools(tmp_path):
             return tmp_path / name / "model"
 
         sft = ("algo=sft", "data=chat", f"data.path={tmp_path / 'turns.jsonl'}", "optim.lr=2e-3")
-        warm = train(tmp_path / "base", "sft", *sft, "data.validation_size=0", "run.steps=200")
+        warm = train(tmp_path / "base", "sft", *sft, "data.validation_size=0", "run.steps=500")
         agent = train(
             warm, "grpo", *task, "optim.lr=2e-4", "run.steps=30", "algo.prompts_per_step=4"
         )

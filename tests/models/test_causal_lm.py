@@ -12,6 +12,7 @@ from tests.support.sums import SumsOptions
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_grpo_takes_steps_with_smollm2(tmp_path, monkeypatch, test_rewards):
     plugin = {"data": {"sums": "tests.support.sums:SumsOptions"}}
     install_package(monkeypatch, tmp_path, "test-sums", plugin)
