@@ -15,12 +15,14 @@
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN
 unset RAY_ADDRESS
+# The run makes this file when it was warned of the time limit, and has saved.
+export OMNI_RL_REQUEUE_FILE=$PWD/slurm-$SLURM_JOB_ID.requeue
 
 srun --unbuffered --label --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "${PYTHON:-python}" -m omni_rl "$@" cluster.nodes="$SLURM_JOB_NUM_NODES" hydra/launcher=srun
 status=$?
 
-# 144 says that the run was warned of the time limit, and has saved.
+# The bare id of an array's last job would requeue the whole array.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
-[ $status -ne 144 ] || scontrol requeue "${job:-$SLURM_JOB_ID}"
+rm "$OMNI_RL_REQUEUE_FILE" 2> /dev/null && scontrol requeue "${job:-$SLURM_JOB_ID}"
 exit $status

@@ -73,6 +73,8 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=20
+# A node that is ending a step answers no signal for that long.
+MessageTimeout=30
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu

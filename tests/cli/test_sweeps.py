@@ -196,13 +196,14 @@ def test_eval_and_check_sweep_too(tiny, capsys):
 
 def test_local_jobs_show_their_failure(tiny, test_rewards, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(test_rewards), str(ROOT)]))
-    more = ("reward=[faulty],[varied]", "run.steps=3", "hydra/launcher=submitit_local")
-    assert main(["-m", *words(tiny("qwen2_5_omni"), "sweep", *SHORT, *more)]) != 0
+    more = ("data.path=gone,null", "run.steps=1", "hydra/launcher=submitit_local")
+    command = words(tiny("qwen2_5_omni"), "sweep", *SHORT, *more, "hydra.launcher.check=false")
+    assert main(["-m", *command]) == 2
     said = capsys.readouterr()
     assert states(said.out) == ["failed", "finished"]
-    assert "no such judge" in said.err
-    assert "no such judge" in Path(said.err.rpartition("Log: ")[2].strip()).read_text()
-    assert len(lines(Path("sweep/1/metrics.jsonl"))) == 3
+    assert "cannot read data.path=gone" in said.err
+    assert "cannot read" in Path(said.err.rpartition("Log: ")[2].strip()).read_text()
+    assert len(lines(Path("sweep/1/metrics.jsonl"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -223,7 +224,7 @@ def test_what_slurm_is_asked_for(more, expected):
     sites = f"--config-dir={ROOT / 'launch/sites'}"
     launch = read_launch([*TINY, *cluster, sites, "hydra/launcher=slurm", *more.split()])
     _, (point,) = plan("train", launch)
-    assert expected.items() <= slurm.sbatch_parameters(point, launch.launcher).items()
+    assert expected.items() <= slurm.sbatch_parameters(point, launch.launcher, Path()).items()
 
 
 @pytest.mark.parametrize("text", ["partition: a", "defaults: [site]", "setup: ['${X}']", "[a"])

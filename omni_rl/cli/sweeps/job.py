@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from submitit.local.local import LOCAL_REQUEUE_RETURN_CODE
@@ -21,9 +22,9 @@ from omni_rl.engine.stopping import StopRequest
 
 log = logging.getLogger(__name__)
 
-# submitit's local controller restarts a task that ends with this, and the batch scripts requeue
-# its job. The task itself may be in a container that has no scontrol.
-REQUEUE_STATUS = LOCAL_REQUEUE_RETURN_CODE
+# Names a file that asks the batch script to requeue the job. The task may be in a container that
+# has no scontrol, and srun's exit status may be that of another rank.
+REQUEUE_FILE = "OMNI_RL_REQUEUE_FILE"
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 
 
@@ -33,7 +34,10 @@ def run_local_task(point: Point, max_timeouts: int, devices: str) -> NoReturn:
 
 
 def run_slurm_task(point: Point, max_timeouts: int) -> NoReturn:
-    sys.exit(_run(point, max_timeouts, os.environ["SLURM_JOB_ID"], int(os.environ["SLURM_PROCID"])))
+    status = _run(point, max_timeouts, os.environ["SLURM_JOB_ID"], int(os.environ["SLURM_PROCID"]))
+    if status == LOCAL_REQUEUE_RETURN_CODE and REQUEUE_FILE in os.environ:
+        Path(os.environ[REQUEUE_FILE]).touch()
+    sys.exit(status)
 
 
 def _run(point: Point, max_timeouts: int, job_id: str, rank: int) -> int:
@@ -57,7 +61,7 @@ def _run(point: Point, max_timeouts: int, job_id: str, rank: int) -> int:
     elif outcome.exit_status == 128 + signal.SIGUSR2:
         if point.count_timeout(job_id) <= max_timeouts:
             log.info("The time limit is near, so job %s is requeued.", job_id)
-            outcome = replace(outcome, exit_status=REQUEUE_STATUS)
+            outcome = replace(outcome, exit_status=LOCAL_REQUEUE_RETURN_CODE)
         else:
             limit = f"Not requeued, because hydra.launcher.max_num_timeout={max_timeouts}."
             log.warning(limit)

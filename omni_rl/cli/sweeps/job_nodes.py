@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 import os
+import signal
 import socket
 import time
 from collections.abc import Iterator
@@ -52,12 +53,15 @@ def lend_node(point: Point, rank: int) -> None:
     """On the other ranks: runs a Ray node until rank 0 is done, which may first need to save."""
     if not _needs_head(cluster := point.options().cluster):
         return
+    # Until this node has joined, no run needs it in order to save.
+    on_sigterm = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     board = _Board(point)
     board.write(f"host.{rank}", socket.gethostname())
     # Slurm ends this task if rank 0 fails, so these waits need no limit.
     head = board.read("head")
     ip = address_towards(head.rpartition(":")[0])
     with closing(RayNode(cluster.workers_per_node, ip, head)):
+        signal.signal(signal.SIGTERM, on_sigterm)
         log.info("Rank %d has joined Ray at %s. Rank 0's log has the run.", rank, head)
         board.read("end")
 

@@ -32,7 +32,9 @@ def plan(command: str, launch: Launch) -> tuple[Path, list[Point]]:
     for number, combination in enumerate(combinations):
         with about(Point(number, combination.swept, command, {})):
             given.append(compose(command, combination.words))
-    settled = [pinned(o) if isinstance(o, TrainOptions) else with_folder(o) for o in given]
+    settled: list[Any] = [
+        pinned(o) if isinstance(o, TrainOptions) else with_folder(o) for o in given
+    ]
     # Default folders are named by what decides the result, so the same command finds this again.
     default = Path("runs", f"sweep-{_tag(each.run.dir.name for each in settled)}")
     homes = [(options.run.dir or default).expanduser().resolve() for options in given]

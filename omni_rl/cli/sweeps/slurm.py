@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shlex
 import shutil
 import subprocess
 import time
@@ -15,7 +16,7 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from omni_rl.cli.sweeps.job import REQUEUE_STATUS, run_slurm_task
+from omni_rl.cli.sweeps.job import REQUEUE_FILE, run_slurm_task
 from omni_rl.cli.sweeps.job_nodes import MAKE_TOKEN
 from omni_rl.cli.sweeps.points import Point
 from omni_rl.config.launchers import SlurmLauncher, SubmititLauncher
@@ -32,7 +33,7 @@ _SAME_IN_SUBMITIT = {"array_parallelism", "stderr_to_stdout"} | (
 _REQUEUE = (
     "status=$?",
     "job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
-    f'[ $status -ne {REQUEUE_STATUS} ] || scontrol requeue "${{job:-$SLURM_JOB_ID}}"',
+    f'rm "${REQUEUE_FILE}" 2> /dev/null && scontrol requeue "${{job:-$SLURM_JOB_ID}}"',
     "exit $status",
 )
 
@@ -58,7 +59,7 @@ def submit(points: Sequence[Point], launcher: SlurmLauncher, logs: Path) -> None
     """Points that need the same resources form one job array."""
     arrays: dict[str, tuple[dict[str, Any], list[Point]]] = {}
     for point in points:
-        parameters = sbatch_parameters(point, launcher)
+        parameters = sbatch_parameters(point, launcher, logs)
         arrays.setdefault(repr(parameters), (parameters, []))[1].append(point)
     for parameters, members in arrays.values():
         executor = submitit.SlurmExecutor(logs, python=launcher.python)
@@ -80,7 +81,7 @@ def submit(points: Sequence[Point], launcher: SlurmLauncher, logs: Path) -> None
             log.info("%s is job %s. Log: %s", point.title, job.job_id, first.paths.stdout)
 
 
-def sbatch_parameters(point: Point, launcher: SlurmLauncher) -> dict[str, Any]:
+def sbatch_parameters(point: Point, launcher: SlurmLauncher, logs: Path) -> dict[str, Any]:
     gpus = point.gpus_per_node if launcher.gpus_per_node is None else launcher.gpus_per_node
     cpus = launcher.cpus_per_task
     if not (cpus or launcher.cpus_per_gpu):
@@ -97,7 +98,11 @@ def sbatch_parameters(point: Point, launcher: SlurmLauncher) -> dict[str, Any]:
         "mem": launcher.mem_gb and f"{launcher.mem_gb}G",
         "additional_parameters": {"requeue": True, **launcher.additional_parameters},
         # The token comes first, where a `set -x` in the site's lines cannot print it.
-        "setup": [MAKE_TOKEN] * (point.nodes > 1) + list(launcher.setup or ()),
+        "setup": [
+            *[MAKE_TOKEN] * (point.nodes > 1),
+            f"export {REQUEUE_FILE}={shlex.quote(str(logs.absolute()))}/$SLURM_JOB_ID.requeue",
+            *(launcher.setup or ()),
+        ],
         # Some releases of srun do not inherit the job's CPUs.
         "srun_args": [
             "--kill-on-bad-exit=1",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import textwrap
 from collections import deque
@@ -13,7 +14,7 @@ from omni_rl.cli.sweeps.points import Outcome, Point
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.engine.report.tables import Table
 
-_LOG_LINES = 8
+_LOG_LINES = 12
 
 
 def summarise(root: Path, points: Sequence[Point], queued: Mapping[int, str]) -> None:
@@ -44,10 +45,11 @@ def summarise(root: Path, points: Sequence[Point], queued: Mapping[int, str]) ->
 
 
 def _outcome(point: Point) -> Outcome:
-    """A task that was killed has recorded nothing, but Slurm has written why in the log."""
-    if outcome := point.outcome():
+    """A rank that was killed records nothing, and rank 0 only gets SIGTERM. The log says why."""
+    outcome, job = point.outcome(), point.job()
+    if outcome and (job is None or outcome.exit_status != 128 + signal.SIGTERM):
         return outcome
-    if (job := point.job()) is None or not Path(job.log).is_file():
+    if job is None or not Path(job.log).is_file():
         cause = "Its job left no log: it was cancelled, or the node cannot write in this folder."
         return Outcome("failed", cause, 1)
     if job.options != point.values:
@@ -55,7 +57,7 @@ def _outcome(point: Point) -> Outcome:
     errors = Path(job.log).with_suffix(".err")
     with (errors if errors.is_file() else Path(job.log)).open("rb") as file:
         tail = b"".join(deque(file, _LOG_LINES)).decode(errors="replace").rstrip()
-    return Outcome("failed", f"Its job ended without a result. The log ends:\n{tail}", 1)
+    return Outcome("failed", f"Its job was ended early. The log ends:\n{tail}", 1)
 
 
 def _can_report(folder: Path) -> bool:
