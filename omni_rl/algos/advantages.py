@@ -12,6 +12,7 @@ from omni_rl.core.types import Floats
 Baseline = Literal["mean", "leave_one_out"]
 
 _EPSILON = 1e-6  # added to a deviation; a smaller one is rounding residue, and counts as none
+_LARGEST = 50.0  # a reply that stands apart from near-equal others would otherwise have no bound
 
 
 def group_advantages(rewards: Sequence[float], baseline: Baseline, normalize: bool) -> Floats:
@@ -30,4 +31,7 @@ def group_advantages(rewards: Sequence[float], baseline: Baseline, normalize: bo
     if not normalize or peers.shape[1] < 2:
         return advantages
     deviation = peers.std(axis=1, ddof=1)
-    return advantages / np.where(deviation > _EPSILON, deviation + _EPSILON, 1.0)
+    scores = advantages / np.where(deviation > _EPSILON, deviation + _EPSILON, 1.0)
+    if baseline == "mean":
+        return scores  # which are below the root of the group's size
+    return scores.clip(-_LARGEST, _LARGEST)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Literal
 
 import numpy as np
@@ -39,7 +40,7 @@ class GrpoOptions(AlgoOptions):
     overlong_buffer: Annotated[float, Field(gt=0, le=1)] = 0.2
     """The penalty rises from 0 over this last share of the limit."""
     overlong_penalty: NonNegativeFloat = 1.0
-    """Taken from the reward of a reply at the limit or beyond."""
+    """Taken from the reward of an episode with a reply at the limit or beyond."""
 
     @property
     def episodes_per_prompt(self) -> int:
@@ -94,7 +95,8 @@ class Grpo(Algo):
         reward = episode[0].reward
         if options.overlong_limit is not None:
             buffer = options.overlong_buffer * options.overlong_limit
-            over = sum(e.target_count for e in episode) - (options.overlong_limit - buffer)
+            replies = (sum(run) for example in episode for _, run in groupby(example.mask))
+            over = max(replies) - (options.overlong_limit - buffer)
             reward -= options.overlong_penalty * min(max(over / buffer, 0.0), 1.0)
         if "reference" in options.needs:
             reward -= options.kl_coef * sum(map(self._kl_sum, episode))

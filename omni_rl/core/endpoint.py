@@ -25,7 +25,7 @@ _LONGEST_WAIT = 60.0  # seconds
 
 @dataclass(frozen=True)
 class Completion:
-    text: str
+    text: str | None  # None is a refusal, or a reply that was all reasoning
     truncated: bool = False
     prompt_tokens: int = 0  # both 0 if the server does not say
     completion_tokens: int = 0
@@ -79,7 +79,7 @@ class Endpoint:
         match answer:
             case {"choices": [{"message": {"content": str() | None as text}} as choice, *_]}:
                 cut_off = choice.get("finish_reason") == "length"
-                return Completion(self._redact(text or ""), cut_off, *_usage(answer))
+                return Completion(text and self._redact(text), cut_off, *_usage(answer))
         raise EpisodeError(f"The server's answer is not a chat completion: {self._quote(answer)}")
 
     def _only_model(self) -> str | None:

@@ -9,7 +9,7 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media, Task
 from omni_rl.data.clips import read_clips
 from omni_rl.data.messages import read_messages
-from omni_rl.data.rows import Row, Table
+from omni_rl.data.rows import Row, Table, is_blank
 from omni_rl.data.table_data import RowParser, TableDataOptions
 
 _REQUEST = "responses_create_params"
@@ -36,8 +36,11 @@ def _parse(row: Row, task_id: str) -> Task:
     if not isinstance(request, dict):
         raise BadRowError(f"`{_REQUEST}` must be an object.")
     items = request.get("input")
-    if isinstance(items, list):  # earlier tool calls and their results are left to Gym
-        items = [item for item in items if not isinstance(item, dict) or "role" in item]
+    if isinstance(items, list):
+        # Earlier tool calls are left to Gym, and some environments write the first message too.
+        items = [item for item in items if not isinstance(item, dict) or _is_said(item)]
+        if not any(isinstance(item, dict) and item["role"] == "user" for item in items):
+            items.append({"role": "user", "content": "..."})
     messages = list(read_messages(items, row, {}))
     clips, request = _audio(request, row)
     last = max(index for index, message in enumerate(messages) if message.role == "user")
@@ -45,6 +48,10 @@ def _parse(row: Row, task_id: str) -> Task:
     return Task(
         task_id, tuple(messages), metadata={**row.values, _REQUEST: request}, origin=row.origin
     )
+
+
+def _is_said(item: dict[str, Any]) -> bool:
+    return "role" in item and not is_blank(item.get("content") or None)
 
 
 def _audio(request: dict[str, Any], row: Row) -> tuple[list[Media], dict[str, Any]]:

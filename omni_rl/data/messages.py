@@ -33,9 +33,8 @@ def read_messages(cell: Any, row: Row, media: Mapping[Kind, str | None]) -> tupl
     fill the `<audio>` tags and empty audio parts in order. With none to fill, they go in front of
     the first user message.
     """
-    if isinstance(cell, str):
-        is_json = re.match(r'\s*\[\s*\{\s*"', cell)
-        cell = parse_json(cell) if is_json else [{"role": "user", "content": cell}]
+    if isinstance(cell := listed(cell), str):
+        cell = [{"role": "user", "content": cell}]
     if not isinstance(cell, list) or not cell:
         raise BadRowError(f"the messages must be a list, not {brief(repr(cell))}.")
     given = {kind: read_clips(_cell(row, column), row, kind) for kind, column in media.items()}
@@ -57,9 +56,16 @@ def read_messages(cell: Any, row: Row, media: Mapping[Kind, str | None]) -> tupl
     return tuple(messages)
 
 
+def listed(cell: Any) -> Any:
+    """Messages that a text cell holds as JSON, as in a CSV file. Other JSON is text."""
+    keys = r'"(role|content|from|value|rank|completion)"'
+    is_json = isinstance(cell, str) and re.match(rf"\s*\[\s*\{{\s*{keys}", cell, re.IGNORECASE)
+    return parse_json(cell) if is_json else cell
+
+
 def read_reply(cell: Any, row: Row) -> str:
     """The text of a reply given as a string, a message, or a list of one message."""
-    if isinstance(cell, list) and len(cell) == 1:
+    if isinstance(cell := listed(cell), list) and len(cell) == 1:
         cell = cell[0]
     if not isinstance(cell, dict):
         return cell_text(cell, "the reply", strip=False)
@@ -101,7 +107,7 @@ def _parts(item: Any, row: Row, waiting: Mapping[Kind, deque[Media]]) -> Sequenc
         return _split_tags(cell_text(item, "a message", strip=False), waiting)
     fields = Row(item, row.origin, row.folders)
     part_type = fields.text("type").lower()
-    if part_type in ("text", "input_text"):
+    if part_type in ("text", "input_text", "output_text"):
         text = item.get("text", fields.get("text"))  # `get` alone takes a line break for blank
         if text is None:
             raise BadRowError("a part of type 'text' has no `text`.")

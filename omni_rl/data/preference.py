@@ -12,7 +12,7 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Task
 from omni_rl.data.conversations import ConversationColumns, ConversationOptions
-from omni_rl.data.messages import read_reply, reply_text
+from omni_rl.data.messages import listed, read_reply, reply_text
 from omni_rl.data.rows import Row, Table, brief
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables import join_tables, read_table
@@ -40,7 +40,11 @@ class PreferenceOptions(ConversationOptions):
 
     usual_columns = {
         **ConversationOptions.usual_columns,
-        "messages": [*ConversationOptions.usual_columns["messages"], "context instruction"],
+        "messages": [
+            *ConversationOptions.usual_columns["messages"],
+            "context instruction",
+            "input",
+        ],
         "chosen": ["chosen_response", "chosen", "response"],
         "rejected": ["rejected_response", "rejected"],
         "completions": ["completions"],
@@ -62,8 +66,15 @@ class PreferenceOptions(ConversationOptions):
                 raise UserError(f"{table.name} labels single replies. DPO and MPO need pairs.")
             raise table.missing("rejected")
 
+        if not found["messages"]:
+            log.info(
+                "%s has no prompt column, so it is what the two replies start with.", table.name
+            )
+
         def parse(row: Row, task_id: str) -> Task:
             prompt, chosen, rejected = _cells(row, found)
+            if found["messages"] == "instruction" and (more := row.text("input")):
+                prompt = f"{prompt}\n\n{more}"  # Alpaca's two parts
             messages = self.conversation(prompt, row, found)
             better, worse = read_reply(chosen, row), read_reply(rejected, row)
             if messages[-1].role == "assistant":
@@ -81,6 +92,8 @@ class PreferenceOptions(ConversationOptions):
                 rejected=worse,
                 metadata=row.metadata([*found.values(), "system"]),
                 origin=row.origin,
+                # Clips tie the pairs of one question together, and without them its text does.
+                family="" if any(m.media for m in messages) else repr(messages),
             )
 
         return parse
@@ -124,8 +137,10 @@ def _mmpr_subsets(file: Path) -> dict[str, Any]:
 
 def _cells(row: Row, found: Mapping[str, str | None]) -> tuple[Any, Any, Any]:
     """The prompt, the chosen reply and the rejected reply, as the row holds them."""
-    prompt, chosen, rejected = (row.get(found[role]) for role in ("messages", "chosen", "rejected"))
-    if (completions := row.get(found["completions"])) is not None and rejected is None:
+    prompt, chosen, rejected = (
+        listed(row.get(found[role])) for role in ("messages", "chosen", "rejected")
+    )
+    if (completions := listed(row.get(found["completions"]))) is not None and rejected is None:
         chosen, rejected = _ranked(completions)
     if (
         isinstance(chosen, list)
@@ -139,7 +154,7 @@ def _cells(row: Row, found: Mapping[str, str | None]) -> tuple[Any, Any, Any]:
         if not is_whole and not isinstance(prompt, list):
             raise BadRowError(f"the messages must be a list, not {brief(repr(prompt))}.")
         return chosen[:-1] if is_whole else prompt + chosen[:-1], chosen[-1], rejected[-1]
-    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+    if not found["messages"] and isinstance(chosen, str) and isinstance(rejected, str):
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (they are not paths)
         cut = max(shared.rfind(" "), shared.rfind("\n"), 0)
         prompt, chosen, rejected = chosen[:cut] or None, chosen[cut + 1 :], rejected[cut + 1 :]

@@ -9,10 +9,13 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import atomic_folder, read_json, remove_folder
+
+if TYPE_CHECKING:
+    from omni_rl.models.base import Model
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ class Progress:
     skipped_rows: int = 0
     bad_steps: int = 0  # in a row, up to this step
     train_rows: int = 0  # to notice a data set that has changed
+    base: str = ""  # the fingerprint of the base model's weights
     score: float | None = None  # this step's validation; higher is better
     algo: Mapping[str, Any] = field(default_factory=dict)
     log_sizes: Mapping[str, int] = field(default_factory=dict)  # bytes, by file of the run
@@ -60,6 +64,15 @@ def saved_options(folder: str | Path) -> dict[str, Any]:
             f"{folder} is not a checkpoint. Give a folder like RUN/checkpoints/step_50."
         )
     return dict(_read_state(folder)["options"])
+
+
+def require_same_base(progress: Progress, model: Model) -> None:
+    """Frozen weights, the reference and all that LoRA adapts come from the base model's files."""
+    if progress.base != model.files.fingerprint():
+        raise UserError(
+            f"The weights in {model.folder} are not those that this run started from. Put those "
+            "back; `export` also takes them as base=FOLDER."
+        )
 
 
 def verified(folder: Path) -> Progress:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,10 @@ _WARM_OPTIM = OptimOptions(lr=1e-3, betas=(0.9, 0.98))
 
 def demo(options: TrainOptions) -> None:
     """`options` are those of the second stage. The first takes its data, back ends and seed."""
+    if options.algo.source != "rollouts":
+        raise UserError(
+            f"The demo's second stage samples replies, which algo={options.algo.plugin} does not."
+        )
     options = pinned(options)
     root = options.run.dir
     assert root is not None
@@ -45,6 +50,11 @@ def demo(options: TrainOptions) -> None:
     splits = open_splits(options.data)
     if not splits.validation:
         raise UserError("The demo scores held-out rows. Set data.validation_size above 0.")
+    if isinstance(options.model, TinyOmniOptions) and "OMP_NUM_THREADS" not in os.environ:
+        import torch
+
+        # Its products are too small to share, and threads that wait for a busy core cost much.
+        torch.set_num_threads(1)
     probe = _spread(splits.train, _PROBE_ROWS)
 
     def warm_enough(trainer: Trainer) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import tempfile
 import weakref
@@ -14,7 +15,7 @@ from pydantic import Field
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import atomic_folder, read_json
 from omni_rl.core.options import ModelOptions
-from omni_rl.engine.checkpoints import FORMAT_VERSION, LEARNER_FOLDER, verified
+from omni_rl.engine.checkpoints import FORMAT_VERSION, LEARNER_FOLDER, require_same_base, verified
 from omni_rl.engine.export_options import ExportOptions
 from omni_rl.engine.options import TrainOptions
 
@@ -43,12 +44,13 @@ def export_model(
     if to.resolve() == base.folder:
         raise UserError(f"{to} is this run's base model. Export to another folder.")
     others = _others_files(to)
-    step = verified(checkpoint).step
+    progress = verified(checkpoint)
+    require_same_base(progress, base)
     trained = run.learner.read_checkpoint(checkpoint / LEARNER_FOLDER, base)
     with atomic_folder(to) as folder:
         (write_adapter if adapter else write_model)(folder, base, trained, run.learner.lora)
         files = sorted(path.name for path in folder.iterdir())
-        marker = {"format_version": FORMAT_VERSION, "step": step, "files": files}
+        marker = {"format_version": FORMAT_VERSION, "step": progress.step, "files": files}
         (folder / MARKER).write_text(json.dumps(marker, indent=1), encoding="utf-8")
         for path in others:
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
@@ -56,6 +58,8 @@ def export_model(
 
 def _others_files(to: Path) -> list[Path]:
     """What was added to an earlier export since, and must outlive it. Other folders are refused."""
+    if blocker := next((parent for parent in to.parents if parent.is_file()), None):
+        raise UserError(f"{blocker} is a file, so {to} cannot be made.")
     if not to.exists() or (to.is_dir() and not any(to.iterdir())):
         return []
     if not (to / MARKER).is_file():
@@ -71,7 +75,10 @@ class CheckpointModelOptions(ModelOptions):
 
     def build(self) -> Model:
         assert self.path is not None
-        scratch = Path(tempfile.mkdtemp(prefix="omni_rl-"))
+        # Beside the checkpoint there is room for a model, and other machines can see it.
+        beside = Path(self.path).expanduser().resolve().parent
+        where = beside if os.access(beside, os.W_OK) else None
+        scratch = Path(tempfile.mkdtemp(prefix="temporary-export-", dir=where))
         try:
             base = self.run.model.build()
             export_model(Path(self.path).expanduser(), scratch / "model", self.run, base)

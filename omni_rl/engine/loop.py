@@ -7,12 +7,12 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from statistics import fmean
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from omni_rl.core.errors import OmniError, StoppedError, UserError
 from omni_rl.core.protocols import RunInfo
-from omni_rl.engine.checkpoints import LEARNER_FOLDER, Checkpoints, Progress
+from omni_rl.engine.checkpoints import LEARNER_FOLDER, Checkpoints, Progress, require_same_base
 from omni_rl.engine.display import Display
 from omni_rl.engine.feed import Rows
 from omni_rl.engine.journal import Journal
@@ -49,7 +49,7 @@ class Trainer:
 
     def run(self, until: Callable[[Trainer], bool] | None = None) -> None:
         run = self.options.run
-        if self.step >= self.last_step or (self.step and until and until(self)):
+        if self._is_over() or (self.step and until and until(self)):
             log.info("The run ended at step %d. A larger run.steps continues it.", self.step)
             return
         self._preflight()
@@ -63,17 +63,21 @@ class Trainer:
                 self._times = {}
                 with self._timed("step"):
                     metrics = self._train_one_step()
-                finished = self.step == self.last_step or bool(until and until(self))
+                finished = self._is_over() or bool(until and until(self))
                 validation = Validation({})
-                if self.parts.validation and (finished or self._due(run.eval_every)):
-                    with self._timed("validation"):
-                        validation = self._validate()
-                metrics |= {**validation.metrics, **self._times}
-                self._journal.step(self.step, metrics, validation.samples)
+                with self._saving_on_error():
+                    try:
+                        if self.parts.validation and (finished or self._due(run.eval_every)):
+                            with self._timed("validation"):
+                                validation = self._validate()
+                    finally:
+                        metrics |= {**validation.metrics, **self._times}
+                        self._journal.step(self.step, metrics, validation.samples)
                 self._display.step(self.step, metrics)
                 stopping = stop.signal_number and not finished
                 if finished or stopping or self._due(run.save_every):
-                    self._save(validation)
+                    self._save(self._progress(validation))
+                    self._checkpoints.prune(run.keep_last, run.keep_best)
                 if stopping:
                     name = signal.Signals(stop.signal_number).name
                     message = f"{name}: saved step {self.step}. The same command resumes."
@@ -82,7 +86,10 @@ class Trainer:
     def _train_one_step(self) -> dict[str, float]:
         options, parts, step = self.options, self.parts, self.step + 1
         learner, updates = parts.workers.learner, options.algo.updates_per_step
-        batch = self._next_batch(step)
+        with self._saving_on_error():
+            batch = self._next_batch(step)
+            if batch.failure:
+                self._count_bad_step(step, batch.failure)
         with self._timed("logprobs"):
             # With one update, the old policy is the one being trained, and needs no pass.
             needs = options.algo.needs | (parts.loss.needs - ({"old"} if updates == 1 else set()))
@@ -92,11 +99,16 @@ class Trainer:
             metrics = run_updates(learner, parts.algo, parts.loss, shares(examples, updates), lr)
         self.step = step
         self._journal.rollouts(step, batch.trajectories, examples)
-        self._count_bad_step(
-            "the gradient was not finite." if metrics["updates/skipped"] else batch.failure
-        )
-        epoch = parts.feed.position / len(parts.feed.rows.split)
-        return {**metrics, **batch.metrics, "epoch": epoch, "data/skipped_rows": parts.feed.skipped}
+        if metrics["updates/skipped"]:
+            self._count_bad_step(step, "the gradient was not finite.")
+        elif not batch.failure:
+            self._bad_steps = 0
+        return {
+            **metrics,
+            **batch.metrics,
+            "epoch": self._epoch,
+            "data/skipped_rows": parts.feed.skipped,
+        }
 
     def _next_batch(self, step: int) -> Batch:
         options, parts = self.options, self.parts
@@ -142,31 +154,45 @@ class Trainer:
             temperature = self.options.sampler.temperature
             parts.loop.run(preflight(parts.model, parts.workers, prompts, temperature, tolerance))
 
-    def _count_bad_step(self, cause: str) -> None:
-        self._bad_steps = self._bad_steps + 1 if cause else 0
+    def _count_bad_step(self, step: int, cause: str) -> None:
+        self._bad_steps += 1
         if self._bad_steps >= self.options.run.max_bad_steps:
             raise OmniError(
-                f"Stopping at step {self.step}, after {self._bad_steps} bad steps in a row "
+                f"Stopping at step {step}, after {self._bad_steps} bad steps in a row "
                 f"(run.max_bad_steps): {cause}"
             )
-        if cause:
-            log.warning("Step %d skipped an update: %s", self.step, cause)
+        log.warning("Step %d skipped an update: %s", step, cause)
 
-    def _save(self, validation: Validation) -> None:
-        parts, run = self.parts, self.options.run
-        progress = Progress(
+    def _progress(self, validation: Validation | None = None) -> Progress:
+        parts = self.parts
+        return Progress(
             step=self.step,
             position=parts.feed.position,
             skipped_rows=parts.feed.skipped,
             bad_steps=self._bad_steps,
             train_rows=len(parts.feed.rows.split),
-            score=_score(validation),
+            score=validation.score(self.options.algo.source) if validation else None,
             algo=parts.algo.state(),
-            log_sizes=self._journal.sizes(),
         )
+
+    def _save(self, progress: Progress) -> None:
+        base = self.parts.model.files.fingerprint()
+        progress = replace(progress, base=base, log_sizes=self._journal.sizes())
         options = self.options.model_dump(mode="json")
-        self._checkpoints.save(progress, options, parts.workers.learner.save)
-        self._checkpoints.prune(run.keep_last, run.keep_best)
+        self._checkpoints.save(progress, options, self.parts.workers.learner.save)
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """For work that leaves the weights alone: a bad row or reward costs no finished step."""
+        before = self._progress()
+        try:
+            yield
+        except OmniError:
+            if before.step and before.step not in self._checkpoints.steps():
+                with suppress(OmniError, OSError):  # the first error is the one to report
+                    self._save(before)
+                    log.info("Saved step %d.", before.step)
+            raise
 
     def _restore(self, progress: Progress) -> None:
         parts = self.parts
@@ -175,11 +201,22 @@ class Trainer:
                 f"The data had {progress.train_rows} training rows when this run began, and has "
                 f"{rows} now. Put it back to resume, or give a new run.dir."
             )
+        require_same_base(progress, parts.model)
         parts.workers.learner.load(self._checkpoints.folder(progress.step) / LEARNER_FOLDER)
         parts.algo.restore(progress.algo)
         parts.feed.position, parts.feed.skipped = progress.position, progress.skipped_rows
         self.step, self._bad_steps = progress.step, progress.bad_steps
         log.info("Resuming after step %d.", self.step)
+
+    @property
+    def _epoch(self) -> float:
+        return self.parts.feed.position / len(self.parts.feed.rows.split)
+
+    def _is_over(self) -> bool:
+        # Skipped rows and redrawn prompts can use up the epochs before the last step.
+        run = self.options.run
+        epochs = run.epochs or (math.inf if run.steps else 1)
+        return self.step >= self.last_step or self._epoch >= epochs
 
     def _due(self, period: int) -> bool:
         return period > 0 and self.step % period == 0
@@ -201,11 +238,3 @@ def _last_step(options: TrainOptions, rows: int) -> int:
         return steps
     by_epochs = math.ceil((epochs or 1) * rows / options.algo.prompts_per_step)
     return min(by_epochs, steps or by_epochs)
-
-
-def _score(validation: Validation) -> float | None:
-    """What ranks checkpoints: accuracy, or else the loss turned round, or else reward."""
-    for suffix, sign in (("/accuracy", 1), ("/loss", -1), ("/reward/mean", 1)):
-        if values := [v for name, v in validation.metrics.items() if name.endswith(suffix)]:
-            return sign * fmean(values)
-    return None

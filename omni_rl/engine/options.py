@@ -44,7 +44,7 @@ class RunOptions(Options):
     keep_last: PositiveInt = 2
     """The newest checkpoints to keep."""
     keep_best: NonNegativeInt = 1
-    """Further checkpoints to keep, by validation accuracy."""
+    """Further checkpoints to keep, by validation accuracy; for SFT, DPO and MPO, by its loss."""
     eval_every: NonNegativeInt = 10
     """Steps between validations; 0 validates at the end only."""
     eval_at_start: bool = True

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from omni_rl.core.errors import OmniError
+from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.types import Task, Trajectory
 
@@ -41,6 +41,8 @@ class RewardMix:
                 message = f"Reward {name} failed on {task.label}: {cause}."
                 if options.on_error == "skip":
                     return replace(trajectory, status="failed", error=message)
+                if isinstance(error, UserError):
+                    raise
                 fix = f"To count such episodes and go on, set reward.{name}.on_error=skip."
                 raise OmniError(f"{message} {fix}") from error
         total = sum(own.values()) + sum(self._weights[name] * values[name] for name in values)

@@ -81,7 +81,8 @@ class Scorecard:
     def summary(self) -> dict[str, Any]:
         """The content of eval.json."""
         rule = self.data.headline_rule
-        scored = [row for row in self.rows if row.is_scored]
+        # Where only the environment can judge, a row whose episodes all failed is still wrong.
+        scored = [row for row in self.rows if row.is_scored or rule == "environment"]
         silenced = [row for row in scored if row.silent]
         replies = [reply for row in self.rows for reply in row.replies]
         rewards = [reply.reward for reply in replies if reply and reply.reward is not None]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from omni_rl.core.errors import UserError
 from omni_rl.core.examples import trajectory_examples
 from omni_rl.core.protocols import Algo
 from omni_rl.core.seeds import derive_seed
@@ -71,7 +72,17 @@ async def roll_out(
     if errors:
         log.warning("Step %d leaves out %d failed episodes. %s", step, len(errors), errors[0])
     metrics = {**group_metrics(groups), "groups/dropped": len(groups) - kept}
-    failure = f"every episode failed. {errors[0]}" if len(errors) == len(trajectories) else ""
+    if not any(trajectory.rewards for trajectory in trajectories) and len(errors) < len(
+        trajectories
+    ):
+        raise UserError(
+            f"env={options.env.plugin} gives no reward, and `reward` is empty. Choose one."
+        )
+    failure = (
+        "" if examples else "the algorithm turned down every group, as when all rewards are equal."
+    )
+    if len(errors) == len(trajectories):
+        failure = f"every episode failed. {errors[0]}"
     return Batch(examples, trajectories, metrics, failure)
 
 

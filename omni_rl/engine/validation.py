@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 import torch
 
 from omni_rl.core.objective import count_denominator
+from omni_rl.core.options import Source
 from omni_rl.core.protocols import Learner, Loss
 from omni_rl.core.types import Example, Group, SamplingParams, Task, Trajectory
 from omni_rl.engine.episodes import Episodes
@@ -36,6 +38,14 @@ class Validation:
     metrics: Mapping[str, float]
     samples: Sequence[Answer] = ()
 
+    def score(self, source: Source) -> float | None:
+        """What ranks checkpoints: accuracy or else reward, and for given replies, the loss."""
+        ranks = {"/accuracy": 1, "/reward/mean": 1} if source == "rollouts" else {"/loss": -1}
+        for suffix, sign in ranks.items():
+            if values := [value for name, value in self.metrics.items() if name.endswith(suffix)]:
+                return sign * fmean(values)
+        return None
+
 
 async def validate_answers(
     rows: Rows, episodes: Episodes, max_new_tokens: int, control: bool = True
@@ -58,7 +68,8 @@ async def validate_answers(
                 samples.append(answer)
             outcomes.append(Group(Task(task.id, ()), (replace(trajectory, messages=()),)))
             counts["silenced"] += index in silent
-            if task.answer or trajectory.correct is not None:
+            judged = trajectory.correct is not None or rows.data.headline_rule == "environment"
+            if task.answer or judged:
                 counts["graded"] += 1
                 counts["accuracy"] += bool(trajectory.correct)
                 counts["silent_accuracy"] += bool((answer.silent or trajectory).correct)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections import Counter
@@ -18,6 +19,7 @@ from omni_rl.core.files import read_json
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 << 30
+_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10  # per shard
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -56,6 +58,17 @@ class TensorFiles(Mapping[str, Tensor]):
             if name.startswith(prefix):
                 sizes[self._dtypes[name]] += math.prod(shape)
         return _DTYPES.get(max(sizes, key=sizes.__getitem__, default=""), torch.float32)
+
+    def fingerprint(self) -> str:
+        """Of samples from all over each shard, so that it is quick for any size of model."""
+        hasher = hashlib.blake2b(digest_size=16)
+        for path in self.shards:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(offset)
+                    hasher.update(file.read(_SAMPLE_BYTES))
+        return hasher.hexdigest()
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._shard_of[name], "pt") as shard:

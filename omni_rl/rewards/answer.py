@@ -5,6 +5,7 @@ from __future__ import annotations
 from pydantic import NonNegativeFloat
 
 from omni_rl.core.answers import is_correct, tagged_span
+from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
@@ -19,7 +20,7 @@ def format_reward(task: Task, trajectory: Trajectory) -> float:
 
 def exact_alnum_reward(task: Task, trajectory: Trajectory) -> float:
     if not task.answer.strip():
-        raise ValueError("the row has no gold answer; give it one, or choose another reward")
+        raise BadRowError(f"{task.label} has no gold answer. Give it one, or another reward.")
     return float(is_correct(task, trajectory.response))
 
 

@@ -29,7 +29,7 @@ class ServedClient:
                 "seed": params.seed % 2**31,
             }
         )
-        return Message("assistant", (completion.text,), truncated=completion.truncated)
+        return Message("assistant", (completion.text or "",), truncated=completion.truncated)
 
     async def close(self) -> None:
         self._endpoint.close()

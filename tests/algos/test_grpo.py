@@ -1,9 +1,11 @@
+from dataclasses import replace
 from fractions import Fraction
 from statistics import fmean, stdev
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
+from hypothesis import example as explicit
 from hypothesis import strategies as st
 
 from omni_rl import Example, Group, Prompt, Task, Trajectory
@@ -87,3 +89,15 @@ def test_dynamic_sampling_turns_down_groups_with_nothing_to_learn():
     algo = GrpoOptions(resample_rounds=2).build()
     assert algo.keeps(group(1, 0)) and not algo.keeps(group(1, 1))
     assert GrpoOptions().build().keeps(group(1, 1))
+
+
+@quick
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=16), baselines)
+@explicit([1, 0, 0, 0, 0, 0, 0, 1e-5], "leave_one_out")
+def test_advantages_are_bounded(values, baseline):
+    assert np.abs(group_advantages(values, baseline, True)).max() <= 50
+
+
+def test_the_length_penalty_is_for_one_reply_and_not_for_their_sum():
+    turns = replace(example("a", 0, 1.0, 15), mask=(True, True, True, True, False) * 3)
+    assert GrpoOptions(overlong_limit=10).build().shaped_reward([turns]) == 1

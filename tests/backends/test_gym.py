@@ -55,6 +55,8 @@ def gym_processes():
 class ScriptedSampler:
     """Spells each reply letter by letter, which no tokenizer would."""
 
+    cancelled = 0
+
     def __init__(self, model, replies):
         self.model, self.replies = model, list(replies)
 
@@ -62,7 +64,11 @@ class ScriptedSampler:
         if isinstance(text := self.replies.pop(0), Exception):
             raise text
         if isinstance(text, float):
-            await asyncio.sleep(text)
+            try:
+                await asyncio.sleep(text)
+            except asyncio.CancelledError:
+                ScriptedSampler.cancelled += 1
+                raise
         chat = self.model.chat
         ids = (*(i for letter in str(text) for i in chat.reply_ids(letter)[:-1]), chat.end_of_turn)
         return Turn(prompt, ids, (-0.5,) * len(ids), 1.0, 0)
@@ -149,9 +155,10 @@ class TestScriptedPolicies:
         with pytest.raises(OmniError, match="diverged"):
             play(QUESTION, OmniError("diverged"))
         monkeypatch.setattr(
-            gym[0], "_options", gym[0]._options.model_copy(update={"episode_timeout": 0.5})
+            gym[0], "_options", gym[0]._options.model_copy(update={"episode_timeout": 2})
         )
-        assert "env.episode_timeout=0.5" in play(QUESTION, 2.0).error
+        assert "env.episode_timeout=2" in play(QUESTION, 9.0).error
+        assert ScriptedSampler.cancelled == 1
 
     def test_everything_is_on_loopback_and_the_policy_wants_its_key(self, play, gym):
         play(QUESTION, "\\boxed{B}")

@@ -148,15 +148,16 @@ def test_a_recipe_trains_is_killed_resumes_exports_and_is_scored(
     assert not any(name.endswith("mlp.gate.weight") or "talker" in name for name in moved)
 
     words = ["eval", *shared, f"model.path={exported}", "eval.limit=6", "sampler.max_new_tokens=12"]
-    with command([*words, f"run.dir={tmp_path}/vllm"], log, mark) as process:
-        assert process.wait(500) == 0
     assert main([*words, f"run.dir={tmp_path}/torch", "sampler=torch", "cluster=local"]) == 0
-    found, expected = (
-        json.loads((tmp_path / sampler / "predictions.json").read_text())
-        for sampler in ("vllm", "torch")
-    )
-    assert found == expected
-    assert json.loads((tmp_path / "vllm/eval.json").read_text())["total"] == 6
+    assert json.loads((tmp_path / "torch/eval.json").read_text())["total"] == 6
+    if recipe.startswith("audiomcq"):  # one export of each family; starting vLLM takes a minute
+        with command([*words, f"run.dir={tmp_path}/vllm"], log, mark) as process:
+            assert process.wait(500) == 0
+        found, expected = (
+            json.loads((tmp_path / sampler / "predictions.json").read_text())
+            for sampler in ("vllm", "torch")
+        )
+        assert found == expected
 
 
 def test_the_30b_model_trains_from_three_words_and_stays_on_loopback(warm, data, tmp_path, mark):

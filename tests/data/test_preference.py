@@ -36,6 +36,7 @@ def first(tmp_path, row, options=PreferenceOptions, **settings):
         {"messages": [ASKED, GOOD], "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"messages": [ASKED, GOOD], "rejected_response": "Bo"},
         {"context": [ASKED], "completions": RANKED},
+        {"input": "Who?", "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])},
         {"question": "Who?", "chosen": "x", "chosen_response": "Ann", "rejected_response": "Bo"},
     ],
 )
@@ -50,6 +51,7 @@ def test_every_format_gives_the_same_pair(tmp_path, row):
     [
         ({"prompt": "Who?", "chosen": "Ann", "rejected": "Ann"}, "the same"),
         ({"prompt": "Who?", "chosen": "Ann", "rejected": " "}, "rejected reply is blank"),
+        ({"prompt": " ", "chosen": "It is Ann", "rejected": "It is Bo"}, "no prompt"),
         ({"chosen": "Ann", "rejected": "Bo"}, "no prompt"),
         ({"chosen": [ASKED, GOOD], "rejected": [said("user", "Eh?"), BAD]}, "differ before"),
         ({"context": [ASKED], "completions": RANKED[:1] * 2}, "both completions"),

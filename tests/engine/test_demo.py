@@ -3,7 +3,13 @@ from tests.support.runs import lines
 
 
 def test_a_short_demo_learns_by_listening(tmp_path, capsys):
-    words = ["demo", f"run.dir={tmp_path}", "run.steps=80", "optim.lr=5e-4", "data.validation_size=200"]
+    words = [
+        "demo",
+        f"run.dir={tmp_path}",
+        "run.steps=80",
+        "optim.lr=5e-4",
+        "data.validation_size=200",
+    ]
     assert main(words) == 0
     warm, trained = (lines(tmp_path / stage / "metrics.jsonl")[-1] for stage in ("sft", "grpo"))
     assert trained["val/accuracy"] >= warm["val/accuracy"] + 0.1

@@ -93,3 +93,11 @@ def test_dapo_draws_again_a_bounded_number_of_times(tiny, tmp_path):
     words = ("algo=dapo", "algo.resample_rounds=2", "reward=[format]", "run.steps=1")
     (line,) = lines(train(tiny(FAMILIES[0]), tmp_path, *words) / "metrics.jsonl")
     assert line["groups/dropped"] == 6 and "loss" not in line
+
+
+def test_dapo_ends_when_the_epochs_are_used_up_or_nothing_can_be_learnt(tiny, tmp_path, capsys):
+    words = ("algo=dapo", "algo.resample_rounds=1", "reward=[format]", "data.validation_size=0")
+    run = train(tiny(FAMILIES[0]), tmp_path / "a", *words, "data.rows=8", "run.epochs=1")
+    assert [line["epoch"] for line in lines(run / "metrics.jsonl")] == [0.5, 1]
+    train(tiny(FAMILIES[0]), tmp_path / "b", *words, "run.steps=9", status=1)
+    assert "turned down every group" in capsys.readouterr().err

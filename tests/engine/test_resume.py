@@ -8,10 +8,13 @@ import time
 
 import pytest
 
+from omni_rl import BadRowError
+from omni_rl.cli.main import main
 from omni_rl.engine import loop
 from omni_rl.engine.checkpoints import Checkpoints
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.testing import FAMILIES
+from omni_rl.testing.cases import randomise
 from tests.support.runs import assert_same_run, lines, train, words
 
 pytestmark = pytest.mark.usefixtures("test_rewards")
@@ -117,7 +120,45 @@ def test_options_that_change_the_result_are_refused_by_name(model, unbroken, cap
 
 def test_the_last_and_the_best_checkpoints_are_kept(model, tmp_path, monkeypatch):
     scores = iter([0.1, 0.9, 0.3, 0.8, 0.2, 0.0])
-    monkeypatch.setattr(loop, "_score", lambda _: next(scores))
+    monkeypatch.setattr(loop.Validation, "score", lambda *_: next(scores))
     keep = ("run.keep_last=1", "run.keep_best=2", "run.save_every=1", "run.export=false")
     train(model, tmp_path, "algo=sft", "run.steps=6", *keep)
     assert Checkpoints(tmp_path).steps() == [2, 4, 6]
+
+
+def test_an_error_in_a_step_s_rollouts_keeps_the_steps_before(
+    model, unbroken, tmp_path, monkeypatch
+):
+    roll_out = loop.roll_out
+
+    async def failing(*arguments):
+        batch = await roll_out(*arguments)
+        if arguments[-1] == 4:
+            raise BadRowError("a clip is corrupt")
+        return batch
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "roll_out", failing)
+        train(model, tmp_path, *LONG, status=2)
+    assert Checkpoints(tmp_path).steps() == [2, 3]
+    assert_same_run(train(model, tmp_path, *LONG), unbroken)
+
+
+def test_an_error_in_validation_keeps_its_step(model, tmp_path, monkeypatch):
+    async def failing(*_):
+        raise BadRowError("a clip is corrupt")
+
+    monkeypatch.setattr(loop, "validate_answers", failing)
+    train(model, tmp_path, "algo=sft", "run.steps=3", status=2)
+    assert Checkpoints(tmp_path).steps() == [3] and len(lines(tmp_path / "metrics.jsonl")) == 3
+
+
+def test_a_base_model_that_has_changed_is_refused(model, tmp_path, capsys):
+    base = shutil.copytree(model.folder, tmp_path / "base")
+    more = ("algo=sft", "learner.lora.rank=2", f"model.path={base}", "run.export=false")
+    train(model, tmp_path / "run", *more, "run.steps=1")
+    randomise(base)
+    train(model, tmp_path / "run", *more, "run.steps=2", status=2)
+    export = ["export", f"checkpoint={tmp_path}/run/checkpoints/step_1", f"to={tmp_path}/out"]
+    assert main(export) == 2 and main([*export, f"base={model.folder}"]) == 0
+    assert capsys.readouterr().err.count("not those that this run started from") == 2

@@ -197,3 +197,8 @@ def test_schedules(schedule, expected):
     optim = OptimOptions(lr=1, warmup_steps=2, warmup_from=0.2, schedule=schedule)
     rates = [learning_rate(optim, step, 6) for step in range(1, 7)]
     assert rates == pytest.approx([0.2, 0.6, *expected])
+
+
+def test_training_without_any_reward_is_refused(model, tmp_path, capsys):
+    train(model, tmp_path, "run.steps=1", "reward=[]", status=2)
+    assert "gives no reward" in capsys.readouterr().err

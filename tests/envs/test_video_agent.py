@@ -118,6 +118,7 @@ def test_the_limits_of_an_episode(play, server):
         (500, "answered 500"),
         (400, "answered 400"),
         ({"choices": []}, "not a chat completion"),
+        ({"choices": [{"message": {"content": None}}]}, "no content"),
         ("No idea.", "named no clip"),
         ("<clip>../frames/s01e01_seg01_clip_01</clip>", "named no clip"),
         ("<clip>s01e02_seg01_clip_01</clip>", "named no clip"),

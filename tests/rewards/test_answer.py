@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omni_rl import BadRowError
 from omni_rl.core.answers import is_correct, is_correct_official, tagged_reply, tagged_span
 from omni_rl.core.types import Message, Task, Trajectory
 from omni_rl.rewards.answer import ExactAlnumOptions, FormatOptions
@@ -41,7 +42,7 @@ def test_reward_values(reply, format_value, exact_value, mix):
 
 
 def test_a_row_without_gold_is_an_error_and_not_a_zero():
-    with pytest.raises(ValueError, match="no gold answer"):
+    with pytest.raises(BadRowError, match="no gold answer"):
         ExactAlnumOptions().build()(Task("t", ()), episode("<answer></answer>"))
 
 

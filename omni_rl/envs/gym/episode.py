@@ -27,14 +27,14 @@ class NemoGym:
         if options.head_url:
             # A running Gym has been told where its policy is, so the policy goes there.
             self._config = running_config(str(options.head_url))
-            url, self._key = (self._config.values[f"policy_{n}"] for n in ("base_url", "api_key"))
+            url, key = (self._config.values[f"policy_{n}"] for n in ("base_url", "api_key"))
             listener = _listen(options.host, urlsplit(url if isinstance(url, str) else url[0]).port)
         else:
-            listener, self._key = _listen(options.host, 0), secrets.token_urlsafe(24)
+            listener, key = _listen(options.host, 0), secrets.token_urlsafe(24)
             url = f"http://{options.host}:{listener.getsockname()[1]}/v1"
-            self._supervisor = Supervisor(options, url, self._key)
+            self._supervisor = Supervisor(options, url, key)
             self._config = self._supervisor.config
-        self._server = PolicyServer(listener, self._key, options.reasoning_parser)
+        self._server = PolicyServer(listener, key, options.reasoning_parser)
         self._slots = asyncio.Semaphore(options.concurrency)
         self._started: asyncio.Task[None] | None = None
 
@@ -45,10 +45,9 @@ class NemoGym:
         self._started = self._started or asyncio.create_task(self._start())
         await asyncio.shield(self._started)
         conversation = Conversation(task, policy)
-        async with self._slots:
-            with self._server.expecting(conversation) as user:
-                row = {**task.metadata, _REQUEST: {**task.metadata[_REQUEST], "user": user}}
-                reward = await self._result(agent, row, conversation.fault)
+        async with self._slots, self._server.expecting(conversation) as user:
+            row = {**task.metadata, _REQUEST: {**task.metadata[_REQUEST], "user": user}}
+            reward = await self._result(agent, row, conversation.fault)
         replies = [message for message in conversation.messages if message.turn]
         if not replies:
             cause = (
@@ -105,7 +104,7 @@ class NemoGym:
                 session.post(f"{self._config.urls[agent]}/run", json=row) as response,
             ):
                 if response.status != 200:
-                    text = (await response.text(errors="replace")).replace(self._key, "[key]")
+                    text = self._config.redact(await response.text(errors="replace"))
                     raise EpisodeError(f"{agent} answered {response.status}: {text[:500]}")
                 result = await response.json(content_type=None)
         except (aiohttp.ClientError, ValueError) as error:

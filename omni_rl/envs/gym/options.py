@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +12,17 @@ from pydantic import HttpUrl, PositiveFloat, PositiveInt, model_validator
 from omni_rl.core.errors import require_extra
 from omni_rl.core.options import EnvOptions
 from omni_rl.core.protocols import Env
+
+_SECRET = re.compile(r"(api_?key|_token|secret|password)$", re.IGNORECASE)
+
+
+def secret_items(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The names and values, at any depth, that look like keys. A reference to one is not."""
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from secret_items(value)
+        elif isinstance(value, str) and _SECRET.search(str(name)) and not value.startswith("${"):
+            yield name, value
 
 
 class NemoGymOptions(EnvOptions):
@@ -21,6 +34,8 @@ class NemoGymOptions(EnvOptions):
     """Gym's YAML file of each environment: your own, or a path inside the nemo-gym package."""
     overrides: dict[str, Any] = {}
     """Merged over those files, as Gym's own command line would be."""
+    secrets: dict[str, str] = {}
+    """Top-level keys of Gym's config, each with the environment variable that holds its value."""
     head_url: HttpUrl | None = None
     """The head server of a Gym that is running. Nothing is started then."""
     host: str = "127.0.0.1"
@@ -37,7 +52,7 @@ class NemoGymOptions(EnvOptions):
     """Episodes under way at once."""
 
     free_on_resume = frozenset(
-        {"python", "head_url", "host", "episode_timeout", "start_timeout", "concurrency"}
+        {"python", "secrets", "head_url", "host", "episode_timeout", "start_timeout", "concurrency"}
     )
 
     @model_validator(mode="after")
@@ -45,6 +60,13 @@ class NemoGymOptions(EnvOptions):
         if not self.head_url and not (self.python and self.config_paths):
             raise ValueError(
                 "Give env.python and env.config_paths to start Gym, or env.head_url to attach."
+            )
+        if self.head_url and self.head_url.password:
+            raise ValueError("env.head_url holds a password, and options are saved.")
+        if secret := next(secret_items(self.overrides), None):
+            raise ValueError(
+                f"env.overrides holds {secret[0]}, and options are saved. Name its environment "
+                f"variable instead: env.secrets.{secret[0]}=VARIABLE."
             )
         return self
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import secrets
 import socket
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aiohttp import web
@@ -27,6 +27,7 @@ class Conversation:
         self.messages: list[Message] = []
         self.out_of_context = False
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.answering: set[asyncio.Task[Any]] = set()
         self._asked: list[Any] = []  # the latest request's messages
         self._start = 0  # where that request's conversation starts in `messages`
 
@@ -47,6 +48,7 @@ class PolicyServer:
     def __init__(self, listener: socket.socket, key: str, reasoning_parser: bool) -> None:
         self._listener, self._key, self._reasoning_parser = listener, key, reasoning_parser
         self._conversations: dict[str, Conversation] = {}
+        self._judging: set[asyncio.Task[Any]] = set()
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         app.router.add_post("/v1/chat/completions", self._complete)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -55,8 +57,8 @@ class PolicyServer:
         await self._runner.setup()
         await web.SockSite(self._runner, self._listener).start()
 
-    @contextmanager
-    def expecting(self, conversation: Conversation) -> Iterator[str]:
+    @asynccontextmanager
+    async def expecting(self, conversation: Conversation) -> AsyncIterator[str]:
         """Yields the value of `user` that marks this conversation's requests."""
         name = f"omni_rl-{secrets.token_hex(8)}"
         self._conversations[name] = conversation
@@ -64,6 +66,13 @@ class PolicyServer:
             yield name
         finally:
             del self._conversations[name]
+            # The sampler cannot sleep or take weights while it works on a reply that nobody wants.
+            unwanted = conversation.answering
+            if not self._conversations:
+                unwanted, self._judging = unwanted | self._judging, set()
+            for task in unwanted:
+                task.cancel()
+            await asyncio.gather(*unwanted, return_exceptions=True)
 
     async def close(self) -> None:
         await self._runner.cleanup()
@@ -80,8 +89,13 @@ class PolicyServer:
             return _error(400, "The body must be a JSON object.")
         if conversation is None:
             return _error(400, "The episode is over.")
+        answer = asyncio.create_task(self._answer(conversation, body))
+        conversation.answering.add(answer)
+        await asyncio.wait([answer])
+        if answer.cancelled():
+            return _error(400, "The episode is over.")
         try:
-            return web.json_response(await self._answer(conversation, body))
+            return web.json_response(answer.result())
         except PromptTooLongError as error:
             conversation.out_of_context = True
             return _error(400, f"The maximum context length is exceeded. {error}")
@@ -98,9 +112,9 @@ class PolicyServer:
         if user or not self._conversations:
             return self._conversations.get(user or "")
         # A verifier is using the policy as its judge. That is answered, and not trained on.
-        host = next(iter(self._conversations.values()))
+        host = next(reversed(self._conversations.values()))
         judging = Conversation(Task(host.task.id, ()), host.policy)
-        judging.fault = host.fault
+        judging.fault, judging.answering = host.fault, self._judging
         return judging
 
     async def _answer(self, conversation: Conversation, body: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import yaml
 
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.types import Task
-from omni_rl.envs.gym.options import NemoGymOptions
+from omni_rl.envs.gym.options import NemoGymOptions, secret_items
 from omni_rl.envs.gym.supervisor import KINDS
 
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
@@ -62,6 +62,9 @@ class GymConfig:
             "agent_ref, env.agent and env.config_paths."
         )
 
+    def redact(self, text: str) -> str:
+        return _without(text, [value for _, value in secret_items(self.values)])
+
     def _servers(self, *kinds: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for name, instance in self.values.items():
             for kind in kinds if isinstance(instance, dict) else ():
@@ -85,7 +88,10 @@ class Supervisor:
     """The process that runs the servers. They end with it, and it ends with this one."""
 
     def __init__(self, options: NemoGymOptions, policy_url: str, key: str) -> None:
-        self._key = key
+        if unset := [name for name in options.secrets.values() if name not in os.environ]:
+            raise UserError(f"env.secrets names ${unset[0]}, which is not set.")
+        secrets = {name: os.environ[variable] for name, variable in options.secrets.items()}
+        self._secrets = [key, *secrets.values()]
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115 (see `close`)
         paths = [str(Path(p).resolve()) if Path(p).is_file() else p for p in options.config_paths]
         model = {"vllm_model": {"uses_reasoning_parser": options.reasoning_parser}}
@@ -94,6 +100,7 @@ class Supervisor:
             "policy_model": {"responses_api_models": model},
             "policy_model_name": "policy",
             **options.overrides,
+            **secrets,
             "policy_base_url": policy_url,
             "policy_api_key": key,
         }
@@ -134,13 +141,19 @@ class Supervisor:
     def log_end(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         end = os.pread(self._log.fileno(), 8192, max(size - 8192, 0)).decode(errors="replace")
-        return "\n".join(line[:300] for line in end.replace(self._key, "[key]").splitlines()[-5:])
+        return "\n".join(line[:300] for line in _without(end, self._secrets).splitlines()[-5:])
 
     def close(self) -> None:
         if not self.stopped:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process, self._log:
             pass
+
+
+def _without(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[key]") if len(secret) >= 8 else text  # or it is a placeholder
+    return text
 
 
 def _url(server: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from omni_rl.core.endpoint import Completion, Endpoint
 from omni_rl.core.endpoint_options import EndpointOptions
+from omni_rl.core.errors import EpisodeError
 from omni_rl.core.files import write_atomically
 
 
@@ -35,7 +36,7 @@ class Service:
         if (text := self._recall(key)) is not None:
             return parse(text)
         if key in self._under_way:
-            return parse((await asyncio.shield(self._under_way[key])).text)
+            return parse(self._text(await asyncio.shield(self._under_way[key])))
         self._under_way[key] = request = asyncio.create_task(self._endpoint.complete(body))
         try:
             completion = await request
@@ -44,14 +45,19 @@ class Service:
         counts[f"{self._name}/requests"] += 1
         counts[f"{self._name}/prompt_tokens"] += completion.prompt_tokens
         counts[f"{self._name}/completion_tokens"] += completion.completion_tokens
-        result = parse(completion.text)
-        if self._cache:
+        result = parse(self._text(completion))
+        if self._cache and result.strip():
             self._cache.mkdir(parents=True, exist_ok=True)
             write_atomically(self._cache / f"{key}.json", json.dumps(completion.text))
         return result
 
     def close(self) -> None:
         self._endpoint.close()
+
+    def _text(self, completion: Completion) -> str:
+        if completion.text is None:
+            raise EpisodeError(f"The {self._name} model's reply has no content.")
+        return completion.text
 
     def _recall(self, key: str) -> str | None:
         if self._cache is None:

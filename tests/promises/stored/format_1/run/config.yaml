@@ -1,5 +1,5 @@
 format_version: 1
-id: 1ea005c5359f5527
+id: a3653722c14aa9fe
 versions:
   omni_rl: 0.1.0
   torch: 2.13.0+cpu
