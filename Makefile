@@ -5,6 +5,9 @@ PIP := -m pip install --quiet --disable-pip-version-check --constraint constrain
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
 
+# Huge pages make the tests' many Python processes start sooner, where the system offers them.
+test test-slow test-backends: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
+
 .PHONY: demo test test-slow test-release lint format
 
 demo: .venv/.base

@@ -1,8 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
+gc.set_threshold(100_000)  # collecting less often saves a fifth of the time of imports
 # Tiny models gain nothing from threads, and test processes that share cores lose much.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from cachetools import LRUCache
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -16,6 +16,9 @@ from omni_rl.core.types import Example, Floats, Media, Message
 from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import load_image, sound_track, video_frames
 from omni_rl.models.base import Model, quiet_transformers
+
+# Qwen2.5's processor pads every clip to 300 s, so a suite would spend most of its time there.
+_FEATURES = LRUCache[object, Any](32)
 
 
 class Stock:
@@ -27,7 +30,7 @@ class Stock:
         with quiet_transformers():
             self.module = model.network_class.from_pretrained(model.folder, dtype=torch.float32)
             self.processor = transformers.AutoProcessor.from_pretrained(model.folder)
-        self._features = cache(self._process_alone)
+        self._folder = model.folder
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         chat = [{"role": message.role, "content": _content(message)} for message in messages]
@@ -101,6 +104,12 @@ class Stock:
         if any(item.kind == "video" for item in media):
             inputs["use_audio_in_video"] = any(self._track(item) for item in media)
         return inputs
+
+    def _features(self, media: Media) -> Any:
+        key = (self._folder, self._options.video_fps, media)
+        if key not in _FEATURES:
+            _FEATURES[key] = self._process_alone(media)
+        return _FEATURES[key]
 
     def _process_alone(self, media: Media) -> Any:
         tower = "audio" if media.kind == "audio" else "vision"

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from omni_rl.cli.main import main
+from tests.support.gym import assert_mixed_run, mixed_run
 from tests.support.packages import install_examples, write_files
 from tests.support.processes import wait_until
 from tests.support.runs import assert_same_run, lines, words
@@ -161,6 +162,13 @@ def test_two_nodes_come_through_the_time_limit_and_preemption_unchanged(
     wait_until(lambda: not slurm("squeue", "--noheader"), PATIENCE, lambda: text_of(output))
     assert slurm.job(other)["JobState"] == "COMPLETED", text_of(output)
     assert_same_run(run, unbroken)
+
+
+def test_a_gym_job_with_ray_and_vllm(slurm, tmp_path):
+    backends = ("hydra/launcher=slurm", "cluster=ray", "sampler=vllm", "model.device=cpu")
+    assert main([*mixed_run(tmp_path), *backends]) == 0
+    assert slurm.job(job_of(tmp_path / "run"))["JobState"] == "COMPLETED"
+    assert_mixed_run(tmp_path)
 
 
 def assert_on_loopback(processes):

@@ -1,5 +1,6 @@
 """On PYTHONPATH, gives each CPU shim to the processes that need it, Ray's workers among them."""
 
+import gc
 import importlib
 import sys
 from pathlib import Path
@@ -15,4 +16,6 @@ class _InstallShims:
             importlib.import_module(f"tests.support.{shim}").install()
 
 
+# The tests' time goes into starting processes, and a fifth of an import into collecting garbage.
+gc.set_threshold(100_000)
 sys.meta_path.insert(0, _InstallShims())
