@@ -1,4 +1,4 @@
-# The demo's second stage. Its warm start is set in omni_rl/engine/demo.py.
+# The demo's second stage. The first is set in omni_rl/engine/demo.py.
 defaults:
   - config
   - override model: tiny_omni
@@ -9,6 +9,7 @@ data:
   validation_size: 300
 algo:
   prompts_per_step: 16
+  kl_coef: 0.05 # keeps the labels that the warm start is worst at from dying out
 sampler:
   max_new_tokens: 16
 optim:
@@ -16,6 +17,6 @@ optim:
   betas: [0.9, 0.98]
   schedule: linear
 run:
-  steps: 400
-  eval_every: 50
+  steps: 300
+  eval_every: 75
   eval_at_start: true

@@ -35,7 +35,7 @@ COMMANDS = {
     "demo": Command(
         "Teach a tiny model to listen, on a CPU: SFT, then GRPO.",
         "run.dir=runs/demo",
-        _TRAIN,
+        "omni_rl.engine.options:DemoOptions",
         "omni_rl.engine.demo:demo",
         preset="demo",
     ),

@@ -15,7 +15,7 @@ from omni_rl.core.options import ModelOptions, OptimOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Task
 from omni_rl.engine.feed import Rows
-from omni_rl.engine.options import TrainOptions
+from omni_rl.engine.options import DemoOptions, TrainOptions
 from omni_rl.engine.resources import check_resources
 from omni_rl.engine.resume import pinned
 from omni_rl.engine.splits import open_splits
@@ -28,17 +28,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# GRPO needs a model that is right some of the time, and room to improve. When a tiny model gets
-# there depends on the seed and the data, so SFT runs until it does, judged on training rows.
-WARM_ENOUGH = 0.45
 _PROBE_ROWS = 200
 _PROBE_EVERY = 10  # steps
 _MAX_WARM_STEPS = 1000
 _WARM_OPTIM = OptimOptions(lr=1e-3, betas=(0.9, 0.98))
 
 
-def demo(options: TrainOptions) -> None:
-    """`options` are those of the second stage. The first takes its data, back ends and seed."""
+def demo(given: DemoOptions) -> None:
+    """The options are those of the second stage. The first takes its data, back ends and seed."""
+    options = TrainOptions(**{name: getattr(given, name) for name in TrainOptions.model_fields})
+    target = given.warm_start.accuracy
     if options.algo.source != "rollouts":
         raise UserError(
             f"The demo's second stage samples replies, which algo={options.algo.plugin} does not."
@@ -61,9 +60,9 @@ def demo(options: TrainOptions) -> None:
         if trainer.step % _PROBE_EVERY:
             return False
         answers = trainer.answer(Rows(probe, trainer.parts.model, options.data), control=False)
-        return answers.metrics.get("accuracy", 0.0) >= WARM_ENOUGH
+        return answers.metrics.get("accuracy", 0.0) >= target
 
-    log.info("Warm start: SFT until %.0f%% of some training rows are right.", 100 * WARM_ENOUGH)
+    log.info("Warm start: SFT until %.0f%% of some training rows are right.", 100 * target)
     sft = _warm_start(options, _base_model(options, root / "base", probe), root / "sft")
     train(sft, until=warm_enough)
 

@@ -18,6 +18,7 @@ from omni_rl.core.options import (
     ClusterOptions,
     DataOptions,
     EnvOptions,
+    Fraction,
     LearnerOptions,
     LocalSamplerOptions,
     LoggerOptions,
@@ -106,3 +107,16 @@ class TrainOptions(Options):
         if self.reward and not any(reward.weight for reward in self.reward.values()):
             raise ValueError("Every reward's weight is 0. Give one a weight above 0.")
         return self
+
+
+class WarmStartOptions(Options):
+    # GRPO needs some right replies for every label, and room to improve. The step at which a tiny
+    # model gets there depends on the seed and the data.
+    accuracy: Fraction = 0.58
+    """SFT ends once this share of 200 training rows is right."""
+
+
+class DemoOptions(TrainOptions):
+    """For `demo`."""
+
+    warm_start: WarmStartOptions = WarmStartOptions()

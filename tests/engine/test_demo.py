@@ -10,6 +10,7 @@ def test_a_short_demo_learns_by_listening(tmp_path, capsys):
         "optim.lr=5e-4",
         "data.validation_size=200",
     ]
+    words += ["warm_start.accuracy=0.45", "algo.kl_coef=0.01"]
     assert main(words) == 0
     warm, trained = (lines(tmp_path / stage / "metrics.jsonl")[-1] for stage in ("sft", "grpo"))
     assert trained["val/accuracy"] >= warm["val/accuracy"] + 0.1
