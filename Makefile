@@ -16,7 +16,7 @@ demo: .venv/.base
 test: .venv/.dev
 	$(PYTEST) -m 'not slow'
 
-# Those that train for long, or fetch a model from the Hub.
+# The longer tests. One fetches a model from the Hub.
 test-slow: .venv/.dev
 	$(PYTEST) -m slow
 

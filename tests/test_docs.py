@@ -45,6 +45,7 @@ def test_commands_have_valid_options(page):
             assert [compose(name, point.words) for point in expand(_without_launcher(words))]
 
 
+@pytest.mark.slow
 def test_the_commands_for_one_machine_run_at_tiny_size(tmp_path, monkeypatch, tiny):
     monkeypatch.chdir(tmp_path)
     rows = ["id,audio,question,A,B,answer"]

@@ -1,7 +1,10 @@
+import pytest
+
 from omni_rl.cli.main import main
 from tests.support.runs import lines
 
 
+@pytest.mark.slow
 def test_a_short_demo_learns_by_listening(tmp_path, capsys):
     words = [
         "demo",

@@ -45,6 +45,7 @@ def at_step(monkeypatch, step, action):
     monkeypatch.setattr(loop, "learning_rate", hook)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(model, unbroken, tmp_path, test_rewards, capsys):
     command = [sys.executable, "-m", "omni_rl", *words(model, tmp_path, *LONG)]
     path = os.pathsep.join([str(test_rewards), "."])

@@ -16,6 +16,7 @@ class TestTorchLearner(LearnerContract):
         return TorchLearnerOptions().build
 
 
+@pytest.mark.slow
 class TestSmallCheckpointedPasses(TestTorchLearner):
     """Groups are split, and activations are computed again in the backward pass."""
 

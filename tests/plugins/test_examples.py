@@ -14,6 +14,8 @@ from omni_rl.testing import LossContract, cases
 from tests.support.packages import install_examples
 from tests.support.runs import lines
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def installed(tmp_path_factory):
