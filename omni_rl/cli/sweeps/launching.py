@@ -59,7 +59,9 @@ def _start(root: Path, points: Sequence[Point], launcher: Launcher) -> None:
     def unfinished() -> list[Point]:
         queued = slurm.queued(points)
         refuse_other_work(points, queued)
-        return [point for point in points if point.number not in queued and not point.is_finished]
+        # An evaluation runs again: it reuses its replies, unless the weights or rows have changed.
+        trained = {p.number for p in points if p.is_finished and "algo" in p.values}
+        return [point for point in points if point.number not in {*queued, *trained}]
 
     if launcher.check:
         check_inputs(unfinished(), elsewhere=isinstance(launcher, SlurmLauncher))

@@ -90,6 +90,8 @@ def check_inputs(points: Sequence[Point], elsewhere: bool) -> None:
                 models[model] = options.model.build()
             if is_training:
                 check_memory(options, models[model], elsewhere)
+            else:
+                options.sampler.check_layout(models[model], options.cluster.sampler_ranks)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, JobPaths
 
 from omni_rl.cli.sweeps.job import REQUEUE_FILE, run_slurm_task
 from omni_rl.cli.sweeps.job_nodes import MAKE_TOKEN
@@ -100,7 +100,7 @@ def sbatch_parameters(point: Point, launcher: SlurmLauncher, logs: Path) -> dict
         # The token comes first, where a `set -x` in the site's lines cannot print it.
         "setup": [
             *[MAKE_TOKEN] * (point.nodes > 1),
-            f"export {REQUEUE_FILE}={shlex.quote(str(logs.absolute()))}/$SLURM_JOB_ID.requeue",
+            f"export {REQUEUE_FILE}={shlex.quote(str(shared))}/$SLURM_JOB_ID.requeue",
             *(launcher.setup or ()),
         ],
         # Some releases of srun do not inherit the job's CPUs.
