@@ -190,6 +190,8 @@ def test_eval_and_check_sweep_too(tiny, capsys):
     assert capsys.readouterr().out.count("are in order") == 2 and not list(Path().iterdir())
     more = ["data.validation_size=1,2", "sampler.max_new_tokens=2", "run.dir=scores"]
     assert main(["eval", *common, *more]) == 0
+    Path("scores/0/eval.json").unlink()
+    assert main(["eval", *common, *more]) == 0  # it is never skipped as finished
     totals = [json.loads(Path(f"scores/{n}/eval.json").read_text())["total"] for n in range(2)]
     assert totals == [1, 2] and Path("scores/report.html").is_file()
 

@@ -87,6 +87,7 @@ def sbatch_parameters(point: Point, launcher: SlurmLauncher, logs: Path) -> dict
     if not (cpus or launcher.cpus_per_gpu):
         cpus = gpus * _CPUS_PER_GPU or point.values["cluster"]["workers_per_node"]
     otherwise_asked = launcher.gpus_per_task or "gpu" in (launcher.gres or "")
+    shared = JobPaths.get_first_id_independent_folder(logs)  # above any %j
     return launcher.model_dump(include=_SAME_IN_SUBMITIT) | {
         "job_name": launcher.name,
         "time": launcher.timeout_min,
