@@ -14,6 +14,7 @@ from torch import Tensor
 from omni_rl.cluster.buckets import BUCKET_BYTES, Carrier, Route
 from omni_rl.cluster.calls import Ranks, results
 from omni_rl.core.errors import OmniError
+from omni_rl.core.gathering import let_requests_gather
 from omni_rl.core.ranks import Request
 from omni_rl.core.types import Prompt, SamplingParams, Turn
 
@@ -66,11 +67,7 @@ class RemoteSampler:
 
     async def _deal(self) -> None:
         """A group stays together, to share its prompt's work, unless that leaves replicas idle."""
-        # Turns of the event loop, not time, so that batches are the same in every run.
-        seen = -1
-        while seen != (seen := sum(map(len, self._waiting.values()))):
-            for _ in range(4):
-                await asyncio.sleep(0)
+        await let_requests_gather(self._waiting)
         groups, self._waiting = self._waiting, {}
         loads = {replica: replica.load for replica in self._replicas}
         pieces = max(1, sum(load == 0 for load in loads.values()) // len(groups))
