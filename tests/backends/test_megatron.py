@@ -1,4 +1,6 @@
+import re
 from functools import partial
+from itertools import groupby
 
 import pytest
 
@@ -103,6 +105,14 @@ def test_a_checkpoint_loads_in_another_layout(ranks, tiny, tmp_path, kind, first
     model = tiny(MOE) if kind == MOE else checks.text_model(kind, tiny(DENSE), tmp_path / "model")
     builds = builder(ranks, **first), builder(ranks, **second)
     checks.check_handover(*builds, MegatronLearnerOptions(), model, tmp_path)
+
+
+def test_a_layers_experts_are_published_together(ranks, tiny):
+    """Or vLLM would keep most of the model's experts on each GPU, waiting for its own."""
+    setup = LearnerSetup(tiny(MOE), checks.ADAM, needs_reference=False, seed=0)
+    names = "\n".join(name for name, _ in builder(ranks, expert_parallel=2)(setup).weights())
+    runs = [layer for layer, _ in groupby(re.findall(r"layers\.(\d+)\.mlp\.experts", names))]
+    assert len(runs) == len(set(runs)) > 1
 
 
 def test_sleep_frees_the_device(ranks, tiny):

@@ -59,10 +59,14 @@ class Catalogue:
                 self._holders.setdefault(link, {}).setdefault(place, (rank, shape))
 
     def stream(self, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Collective: a copy of every tensor on every rank, one parameter at a time."""
-        for link, holders in self._holders.items():
+        """Collective: a copy of every tensor on every rank, one parameter at a time.
+
+        A layer's tensors come together, from whichever ranks. Until vLLM has all of its own
+        experts of a layer, it keeps every expert of that layer that it is given, on the GPU.
+        """
+        for link in sorted(self._holders, key=lambda link: link.sources):
             shards = []
-            for _, (rank, shape) in sorted(holders.items()):
+            for _, (rank, shape) in sorted(self._holders[link].items()):
                 shards.append(shard := torch.empty(shape, dtype=dtype, device=device))
                 if rank == dist.get_rank():
                     shard.copy_(self._own[link].detach())
