@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from vllm import EngineArgs, LLMEngine
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 
 from omni_rl.core.errors import UserError
 from omni_rl.models.base import Model
@@ -25,12 +25,6 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
             f"{current_platform.device_type or 'a device that is not here'}. Use sampler=torch."
         )
     model.files  # noqa: B018 (fetches the weights)
-    os.environ.update(
-        RANK=str(dist.get_rank()),
-        LOCAL_RANK="0",  # each rank sees one GPU
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_ALLREDUCE_USE_SYMM_MEM="0",  # it takes equal device numbers for one device
-    )
     context = min(options.context_length, model.context_length)
     arguments |= {
         "model": str(model.folder),
@@ -41,9 +35,11 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
         # Every rank runs the same scheduler on the same requests, so none needs a coordinator.
         "distributed_executor_backend": "external_launcher",
         "async_scheduling": False,
-        "disable_custom_all_reduce": True,  # it must see its peers' GPUs
+        # These two all-reduces must see their peers' GPUs.
+        "disable_custom_all_reduce": True,
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         "tensor_parallel_size": options.tensor_parallel,
-        "data_parallel_size": options.replica_ranks // options.tensor_parallel,
+        "data_parallel_size": options.lanes,
         "enable_expert_parallel": options.expert_parallel > 1,
         "enable_prefix_caching": True,
         "logprobs_mode": "processed_logprobs",
@@ -68,7 +64,8 @@ def start_engine(options: VllmSamplerOptions, model: Model, **arguments: Any) ->
         engine_args = EngineArgs(**arguments | options.engine_args)
     except TypeError as error:
         raise UserError(f"sampler.engine_args does not suit vLLM: {error}") from None
-    engine = LLMEngine.from_engine_args(engine_args)
+    # Only in this context does vLLM size a step for the GPU. Otherwise it has 2048 tokens.
+    engine = LLMEngine.from_engine_args(engine_args, UsageContext.LLM_CLASS)
     _unlink_shared_memory()
     return engine
 

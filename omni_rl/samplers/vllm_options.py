@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt, model_validator
 from omni_rl.core.errors import UserError, require_extra
 from omni_rl.core.options import ModelSize, RankedSamplerOptions
 from omni_rl.core.ranks import SamplerRank
+from omni_rl.samplers.vllm_environment import engine_environment
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -54,6 +55,11 @@ class VllmSamplerOptions(RankedSamplerOptions):
     def replica_ranks(self) -> int:
         return max(self.tensor_parallel, self.expert_parallel)
 
+    @property
+    def lanes(self) -> int:
+        """A replica's tensor-parallel groups, which share experts but not requests."""
+        return self.replica_ranks // self.tensor_parallel
+
     def check_layout(self, model: Model, ranks: int) -> None:
         self._check_heads(model)
         if self.adapter:
@@ -82,10 +88,9 @@ class VllmSamplerOptions(RankedSamplerOptions):
         require_extra("vllm", "vllm")
 
     def build_rank(self, model: Model, sleeps: bool) -> SamplerRank:
-        # vLLM reads these as it is imported. Without an address it finds one by way of 8.8.8.8.
-        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        import torch.distributed as dist
+
+        os.environ.update(engine_environment(dist.get_rank(), self.lanes))
 
         from omni_rl.models.base import quiet_transformers
         from omni_rl.samplers.vllm_rank import VllmRank

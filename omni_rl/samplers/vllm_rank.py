@@ -26,11 +26,11 @@ _STEPS = 8  # between looks for new requests. Not a time, on which the ranks wou
 
 
 class VllmRank:
-    """A lane is a tensor-parallel group. A replica's lanes share experts but not requests."""
+    """Every rank is told of every request, and runs those of its own lane."""
 
     def __init__(self, options: VllmSamplerOptions, model: Model, sleeps: bool) -> None:
         self._model = model
-        self._lanes = options.replica_ranks // options.tensor_parallel
+        self._lanes = options.lanes
         self._lane, place = divmod(dist.get_rank(), options.tensor_parallel)
         self._reports = place == 0
         self._adapter, arguments = None, {}

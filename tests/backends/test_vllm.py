@@ -1,6 +1,9 @@
 import asyncio
+import importlib.util
+import runpy
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.examples import turn_example
 from omni_rl.core.types import SamplingParams
 from omni_rl.models.options import AutoModelOptions
+from omni_rl.samplers.vllm_environment import engine_environment
 from omni_rl.samplers.vllm_options import VllmSamplerOptions
 from omni_rl.testing import FAMILIES, Stock, conversations
 from omni_rl.testing.cases import ask, clip, image, randomise, video
@@ -97,6 +101,18 @@ def test_a_text_model_with_a_tied_head_is_updated_and_its_death_is_reported(tiny
         child.kill()
         with pytest.raises(WorkerError, match=r"sampler's process died \(SIGKILL\)"):
             sample(sampler, model, prompts)
+
+
+def test_vllm_reads_the_variables_that_only_a_gpu_needs(monkeypatch):
+    """By its own parser, which passes over a name that it does not know."""
+    source = Path(importlib.util.find_spec("vllm").origin).with_name("envs.py")
+    readers = runpy.run_path(str(source))["environment_variables"]
+    ours = engine_environment(rank=5, lanes=2)
+    for name, value in ours.items():
+        monkeypatch.setenv(name, value)
+    assert {name for name in ours if name.startswith("VLLM_")} <= readers.keys()
+    assert not [name for name in readers if "ALLREDUCE_USE" in name and readers[name]()]
+    assert readers["VLLM_USE_V2_MODEL_RUNNER"]() is False
 
 
 def train_adapter(model, folder, *more):
