@@ -32,7 +32,8 @@ class WorkerActor:
     def place(self) -> Place:
         import ray
 
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") if ray.get_gpu_ids() else ""
+        # Not from the variable, which a site can tell Ray to leave alone.
+        gpu = ",".join(map(str, ray.get_gpu_ids()))
         file = scratch() / f"omni_rl-{uuid.uuid4().hex}"
         return Place(ray.util.get_node_ip_address(), gpu, file.as_uri())
 

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import logging
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from omni_rl.cluster.buckets import Carrier, Route
+from omni_rl.cluster.buckets import Route
 from omni_rl.cluster.calls import results
+from omni_rl.cluster.ray_learner import RayLearner
 from omni_rl.cluster.ray_options import RayClusterOptions
 from omni_rl.cluster.ray_placement import reserve
 from omni_rl.cluster.ray_ranks import RayRanks
 from omni_rl.cluster.remote_sampler import RemoteSampler
 from omni_rl.cluster.turns import TakingTurns
 from omni_rl.core.errors import require_extra
-from omni_rl.core.objective import StepResult
 from omni_rl.core.options import (
     LearnerOptions,
     LearnerSetup,
     LocalSamplerOptions,
     RankedSamplerOptions,
 )
-from omni_rl.core.protocols import Loss, Sampler, Which, Workers
-from omni_rl.core.types import Example, Floats
+from omni_rl.core.protocols import Sampler, Workers
 from omni_rl.models.base import Model
 
 log = logging.getLogger(__name__)
@@ -136,53 +130,3 @@ class RayWorkers:
                 if self._route == "nccl":
                     calls += self._learners[:1].call("carrier.broadcast")
                 results(calls)
-
-
-class RayLearner:
-    """Every rank gets the whole call and gives the whole result."""
-
-    def __init__(self, ranks: RayRanks, bucket_bytes: int) -> None:
-        self._ranks, self._bucket_bytes = ranks, bucket_bytes
-
-    def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
-        return [column.copy() for column in self._call("logprobs", examples, which)]
-
-    def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
-        return self._call("train_step", examples, loss, lr)
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """For looking at them from the driver. Publishing does not come this way."""
-        first, carrier = self._ranks.actors[0], Carrier(torch.device("cpu"))
-        for buckets in self.buckets("memory"):
-            yield from carrier.unpack(first.watch(buckets[0]).result())
-
-    def buckets(self, route: Route) -> Iterator[Sequence[Any]]:
-        """A reference to each rank's next bucket. Rank 0 alone sends, except on a shared GPU."""
-        calls = self._ranks[:1].call("open_weights", route, self._bucket_bytes)
-        if others := self._ranks[1:]:
-            their_route = route if route == "ipc" else None
-            calls += others.call("open_weights", their_route, self._bucket_bytes)
-        results(calls)
-        actors = self._ranks.actors
-        while True:
-            runs = (actor.handle.run.options(num_returns=2) for actor in actors)
-            pairs = [run.remote("next_bucket", pickle.dumps(())) for run in runs]
-            found, buckets = zip(*pairs, strict=True)
-            if not all(results([a.watch(each) for a, each in zip(actors, found, strict=True)])):
-                return
-            yield buckets
-
-    def save(self, folder: Path) -> None:
-        self._call("save", folder.resolve())
-
-    def load(self, folder: Path) -> None:
-        self._call("load", folder.resolve())
-
-    def sleep(self) -> None:
-        self._call("sleep")
-
-    def wake(self) -> None:
-        self._call("wake")
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return results(self._ranks.call(f"learner.{method}", *arguments))[0]

@@ -169,6 +169,8 @@ class TestPrivateRay:
 def test_a_colocated_pair_is_given_one_gpu(tiny, monkeypatch):
     """The GPUs exist in Ray's books alone, so nothing is built on them."""
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")  # as Slurm gives a job its share
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")  # as some images do
     model = tiny("qwen2_5_omni")
     with closing(RayNode(3)) as node, ExitStack() as stack:
         too_many = RayClusterOptions(address=node.address, workers_per_node=3, start_timeout=1)
@@ -182,7 +184,7 @@ def test_a_colocated_pair_is_given_one_gpu(tiny, monkeypatch):
             actor.call("__ray_call__", lambda _: os.environ["CUDA_VISIBLE_DEVICES"]).result()
             for actor in (*hosts.actors, *guests.actors)
         ]
-    assert seen in (["0", "1", "0", "1"], ["1", "0", "1", "0"])
+    assert seen in (["5", "3", "5", "3"], ["3", "5", "3", "5"])
 
 
 @pytest.fixture(scope="module")
