@@ -5,9 +5,11 @@ import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -20,7 +22,9 @@ from omni_rl.config.commands import COMMANDS
 from omni_rl.config.launch import read_launch
 from omni_rl.config.sweeps import expand
 from omni_rl.core.errors import StoppedError
+from omni_rl.engine.stopping import deferred_stop
 from tests.support.packages import write_files
+from tests.support.processes import wait_until
 from tests.support.runs import lines, words
 
 ROOT = Path(__file__).parents[2]
@@ -162,6 +166,18 @@ def test_a_signal_ends_the_whole_sweep(trained):
     assert len(trained) == 1
 
 
+def test_a_signal_in_a_points_last_step_starts_no_other(trained):
+    def finish_anyway(_):
+        with deferred_stop():
+            signal.raise_signal(signal.SIGTERM)
+
+    trained.hook = finish_anyway
+    assert main([*UNCHECKED, "run.seed=1,2"]) == 143
+    assert len(trained) == 1
+    assert main([*UNCHECKED, "run.seed=1,2"]) == 0
+    assert [options.run.seed for options in trained] == [1, 2]
+
+
 def test_real_points_continue_are_compared_and_refuse_a_change(tiny, test_rewards, capsys):
     def sweep(*more):
         return main(["-m", *words(tiny("qwen2_5_omni"), "sweep", *SHORT, *more)])
@@ -206,6 +222,28 @@ def test_local_jobs_show_their_failure(tiny, test_rewards, monkeypatch, capsys):
     assert "cannot read data.path=gone" in said.err
     assert "cannot read" in Path(said.err.rpartition("Log: ")[2].strip()).read_text()
     assert len(lines(Path("sweep/1/metrics.jsonl"))) == 1
+
+
+def test_ctrl_c_lets_local_jobs_save_and_starts_no_other(tiny, test_rewards, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(test_rewards), str(ROOT)]))
+    more = ("run.seed=1,2", "run.steps=500", "run.save_every=500", "hydra/launcher=submitit_local")
+    more += ("hydra.launcher.array_parallelism=1", "hydra.launcher.check=false")
+    metrics, here = Path("sweep/0/metrics.jsonl"), psutil.Process()
+    others = set(here.children(recursive=True))
+
+    def press_ctrl_c():
+        try:
+            wait_until(lambda: metrics.is_file() and metrics.stat().st_size, 90, lambda: "a step")
+        finally:  # to every process of the command, as a terminal does
+            for process in (*set(here.children(recursive=True)) - others, here):
+                process.send_signal(signal.SIGINT)
+
+    with ThreadPoolExecutor() as pool:
+        pressed = pool.submit(press_ctrl_c)
+        assert main(["-m", *words(tiny("qwen2_5_omni"), "sweep", *SHORT, *more)]) == 130
+    pressed.result()
+    assert Path(f"sweep/0/checkpoints/step_{len(lines(metrics))}").is_dir()
+    assert not Path("sweep/1/config.yaml").exists()
 
 
 @pytest.mark.parametrize(
