@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
     from omni_rl.models.base import Model
 
+# Every rank would print these.
+_HARMLESS_WARNINGS = (
+    r"`torch\.distributed\.\w+_tensor` is deprecated",  # two collectives, by their older names
+    r"`sequence_parallel` is set to `True`, but",  # of experts, whose dispatcher splits the tokens
+    r".* CUDA_DEVICE_MAX_CONNECTIONS",  # advice on speed, which comes after CUDA has read it
+)
+
 
 class MegatronLearnerOptions(LearnerOptions):
     """Trains on megatron-core, with tensor, pipeline, expert and sequence parallelism."""
@@ -72,8 +79,8 @@ class MegatronLearnerOptions(LearnerOptions):
 
     def build(self, setup: LearnerSetup) -> Learner:
         require_extra("megatron", "megatron")
-        # megatron-core 0.16.1 calls two collectives by their older names.
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor`", FutureWarning)
+        for message in _HARMLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each optional package that is absent
             from omni_rl.learners.megatron.learner import MegatronLearner
