@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.gym_rows import REQUEST
 from omni_rl.core.types import Media, Task
 from omni_rl.data.clips import read_clips
 from omni_rl.data.messages import read_messages
 from omni_rl.data.rows import Row, Table, is_blank
 from omni_rl.data.table_data import RowParser, TableDataOptions
 
-_REQUEST = "responses_create_params"
 _AUDIO_KEYS = ("audio_data", "audio_path", "audio_paths")
 
 
@@ -25,16 +25,16 @@ class GymOptions(TableDataOptions):
         return None  # ids belong to the verifiers, and repeat between environments
 
     def row_parser(self, table: Table) -> RowParser:
-        if _REQUEST not in table.columns:
-            raise UserError(f"{table.name} has no `{_REQUEST}`, so these are not Gym's rows.")
+        if REQUEST not in table.columns:
+            raise UserError(f"{table.name} has no `{REQUEST}`, so these are not Gym's rows.")
         return _parse
 
 
 def _parse(row: Row, task_id: str) -> Task:
     """The task's messages are the row's first request, without its tools."""
-    request = row.get(_REQUEST)
+    request = row.get(REQUEST)
     if not isinstance(request, dict):
-        raise BadRowError(f"`{_REQUEST}` must be an object.")
+        raise BadRowError(f"`{REQUEST}` must be an object.")
     items = request.get("input")
     if isinstance(items, list):
         # Earlier tool calls are left to Gym, and some environments write the first message too.
@@ -46,7 +46,7 @@ def _parse(row: Row, task_id: str) -> Task:
     last = max(index for index, message in enumerate(messages) if message.role == "user")
     messages[last] = replace(messages[last], parts=(*clips, *messages[last].parts))
     return Task(
-        task_id, tuple(messages), metadata={**row.values, _REQUEST: request}, origin=row.origin
+        task_id, tuple(messages), metadata={**row.values, REQUEST: request}, origin=row.origin
     )
 
 

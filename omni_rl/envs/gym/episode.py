@@ -11,13 +11,12 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from omni_rl.core.errors import BadRowError, EpisodeError, UserError
+from omni_rl.core.gym_rows import REQUEST
 from omni_rl.core.protocols import Policy
 from omni_rl.core.types import Task, Trajectory
 from omni_rl.envs.gym.options import NemoGymOptions
 from omni_rl.envs.gym.policy_server import Conversation, PolicyServer
 from omni_rl.envs.gym.servers import Supervisor, running_config
-
-_REQUEST = "responses_create_params"
 
 
 class NemoGym:
@@ -39,14 +38,14 @@ class NemoGym:
         self._started: asyncio.Task[None] | None = None
 
     async def rollout(self, task: Task, policy: Policy) -> Trajectory:
-        if _REQUEST not in task.metadata:
+        if REQUEST not in task.metadata:
             raise BadRowError(f"{task.label}: env=nemo_gym needs the rows of data=gym.")
         agent = self._config.agent_of(task, self._options.agent)
         self._started = self._started or asyncio.create_task(self._start())
         await asyncio.shield(self._started)
         conversation = Conversation(task, policy)
         async with self._slots, self._server.expecting(conversation) as user:
-            row = {**task.metadata, _REQUEST: {**task.metadata[_REQUEST], "user": user}}
+            row = {**task.metadata, REQUEST: {**task.metadata[REQUEST], "user": user}}
             reward = await self._result(agent, row, conversation.fault)
         replies = [message for message in conversation.messages if message.turn]
         if not replies:
