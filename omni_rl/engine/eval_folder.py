@@ -10,15 +10,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
-import yaml
-
 from omni_rl import __version__
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import locked_run_folder, write_atomically
+from omni_rl.core.files import locked_run_folder
 from omni_rl.core.options import ServedSamplerOptions
-from omni_rl.engine.checkpoints import refuse_newer_format
 from omni_rl.engine.eval_options import EvalOptions
-from omni_rl.engine.resume import changes
+from omni_rl.engine.saved_config import read_config, refuse_changes, write_config
 from omni_rl.engine.scorecard import FORMAT_VERSION, Reply
 
 _REPLIES = "replies.jsonl"
@@ -71,9 +68,8 @@ def with_folder(options: EvalOptions) -> EvalOptions:
 def claim(folder: Path, options: EvalOptions) -> Iterator[ReplyLog]:
     with locked_run_folder(folder):
         _refuse_other_work(folder, options)
-        config = {"format_version": FORMAT_VERSION, "versions": {"omni_rl": __version__}}
-        config |= options.model_dump(mode="json")
-        write_atomically(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+        header = {"format_version": FORMAT_VERSION, "versions": {"omni_rl": __version__}}
+        write_config(folder, header, options)
         with (folder / _REPLIES).open("a+b") as file:
             yield ReplyLog(file)
 
@@ -81,20 +77,11 @@ def claim(folder: Path, options: EvalOptions) -> Iterator[ReplyLog]:
 def _refuse_other_work(folder: Path, options: EvalOptions) -> None:
     if not any((folder / name).exists() for name in ("config.yaml", "predictions.json")):
         return
-    try:
-        saved = yaml.safe_load((folder / "config.yaml").read_bytes())
-    except (OSError, yaml.YAMLError):
-        saved = None
-    if not isinstance(saved, dict) or not {"format_version", "eval"} <= saved.keys():
+    if (saved := read_config(folder, "eval")) is None:
         raise UserError(
             f"{folder} holds files that are not from `eval`. Give the evaluation a folder of its "
             f"own, such as run.dir={folder / 'eval'}."
         )
-    refuse_newer_format(folder, saved["format_version"])
     replies = folder / _REPLIES
-    if replies.is_file() and replies.stat().st_size and (changed := list(changes(saved, options))):
-        lines = "".join(f"\n  {line}" for line in changed)
-        raise UserError(
-            f"{folder} holds an evaluation with other options:{lines}\n"
-            "Put them back to resume it, or give a new run.dir."
-        )
+    if replies.is_file() and replies.stat().st_size:
+        refuse_changes(folder, "an evaluation", saved, options)

@@ -14,12 +14,14 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import SamplingParams, Task
+from omni_rl.engine.bad_rows import skip_or_raise
 from omni_rl.engine.episodes import Episodes, together
 from omni_rl.engine.eval_folder import ReplyLog, claim, with_folder
 from omni_rl.engine.eval_options import EvalOptions
 from omni_rl.engine.eval_rows import select_rows
 from omni_rl.engine.report import write_report
-from omni_rl.engine.scorecard import Answered, Reply, Scorecard, describe, without_media, write_json
+from omni_rl.engine.score_text import describe
+from omni_rl.engine.scorecard import Answered, Reply, Scorecard, without_media, write_json
 from omni_rl.engine.splits import cap
 from omni_rl.engine.subjects import Subject, file_stamp, open_subject
 from omni_rl.engine.ticker import Ticker
@@ -115,10 +117,7 @@ class _Exam:
         try:
             return self._subject.read(index)
         except BadRowError as error:
-            if self._options.data.on_bad_row == "error":
-                fix = "Fix the row, or leave it out with data.on_bad_row=skip; the rest is kept."
-                raise BadRowError(f"{error}\n{fix}") from None
-            log.warning("Skipping %s", error)
+            skip_or_raise(error, self._options.data)
             return None
 
     def _keys(self, task: Task | None) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,11 +14,10 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Prompt, Task
+from omni_rl.engine.bad_rows import skip_or_raise
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
-
-log = logging.getLogger(__name__)
 
 
 def load_task(
@@ -76,11 +74,9 @@ class Rows:
     def accept(self, index: int, row: Loaded | BadRowError) -> Loaded | None:
         if isinstance(row, Loaded):
             return row
-        if self.data.on_bad_row == "error":
-            raise BadRowError(f"{row}\nFix the row, or leave it out with data.on_bad_row=skip.")
         if index not in self._reported:
+            skip_or_raise(row, self.data)
             self._reported.add(index)
-            log.warning("Skipping %s", row)
         return None
 
     def chunks(self, size: int) -> Iterator[list[Loaded]]:

@@ -16,6 +16,7 @@ import soundfile
 
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.types import SAMPLE_RATE, Group, Media, Message, SamplingParams, Task
+from omni_rl.engine.bad_rows import skip_or_raise
 from omni_rl.engine.episodes import Episodes
 from omni_rl.engine.eval_options import PairsOptions
 from omni_rl.engine.splits import cap, open_splits
@@ -74,10 +75,7 @@ def _questions(
                 if not task.answer:
                     raise BadRowError(f"{task.label}: it has no answer to judge replies by.")
             except BadRowError as error:
-                if options.data.on_bad_row == "error":
-                    fix = "Fix the row, or leave it out with data.on_bad_row=skip."
-                    raise BadRowError(f"{error}\n{fix}") from None
-                log.warning("Skipping %s", error)
+                skip_or_raise(error, options.data)
                 counts["bad rows"] += 1
             else:
                 yield task

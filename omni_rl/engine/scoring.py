@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ from omni_rl.core.files import read_json
 from omni_rl.core.options import DataOptions
 from omni_rl.data.rows import Row, column_key
 from omni_rl.data.tables import read_table
+from omni_rl.engine.bad_rows import skip_or_raise
 from omni_rl.engine.eval_options import ScoreOptions
 from omni_rl.engine.eval_rows import select_rows
-from omni_rl.engine.scorecard import Answered, Reply, Scorecard, describe, without_media, write_json
-
-log = logging.getLogger(__name__)
+from omni_rl.engine.score_text import describe
+from omni_rl.engine.scorecard import Answered, Reply, Scorecard, without_media, write_json
 
 # `model_prediction` is the name in MMAU's README.
 _OUTPUT_COLUMNS = ("model_output", "model_prediction", "answer_prediction")
@@ -32,9 +31,7 @@ def score(options: ScoreOptions) -> None:
         try:
             task = tasks[index]
         except BadRowError as error:
-            if data.on_bad_row == "error":
-                raise BadRowError(f"{error}\ndata.on_bad_row=skip leaves such rows out.") from None
-            log.warning("Left out: %s", error)
+            skip_or_raise(error, data)
             skipped += 1
             continue
         matched += task.id in predictions

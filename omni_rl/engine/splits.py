@@ -17,11 +17,9 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Media, Splits, Task
+from omni_rl.engine.hold_out import Indices, first_equal, hold_out, tie_families
 
 log = logging.getLogger(__name__)
-
-Indices = NDArray[np.int64]
-_EXACT_FILL = 2048  # the last rows of a hold-out are fitted exactly; earlier ones are just taken
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,9 @@ def divide(data: DataOptions, built: Splits, strict: bool) -> Splits:
     if not len(scan.good):
         scan.tasks[0]  # no row is good, and the first says why
     wanted = size if isinstance(size, int) else max(1, round(size * len(scan.good)))
-    held = _hold_out(scan, wanted) if wanted < len(scan.good) else scan.good
+    held = scan.good
+    if wanted < len(held):
+        held = held[hold_out(scan.families, scan.lots, wanted)]
     if len(held) == len(scan.good):
         cause = "" if wanted >= len(held) else " (rows that share a clip stay together)"
         raise UserError(
@@ -115,12 +115,12 @@ def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool) -> _Scan:
             "it. `check` lists them, and data.on_bad_row=skip leaves them out."
         )
     rows, draws = np.asarray(good), np.asarray(lots)
-    earlier = _first_equal(draws)
+    earlier = first_equal(draws)
     repeats = np.flatnonzero(earlier != np.arange(len(rows)))
     unique = _refuse_repeats(tasks, rows[repeats], rows[earlier[repeats]])
     if strict and len(repeats):
         unique[int(rows[repeats[0]])]  # raises
-    families = _families(len(rows), np.asarray(owners), np.asarray(clips))
+    families = tie_families(len(rows), np.asarray(owners), np.asarray(clips))
     return _Scan(unique, *(np.delete(column, repeats) for column in (rows, draws, families)))
 
 
@@ -151,58 +151,3 @@ def _clip_key(media: Media) -> int:
 
 def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-
-def _first_equal(values: NDArray[np.uint64]) -> Indices:
-    """For each value, where it first occurs."""
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return first[inverse]
-
-
-def _families(count: int, owners: Indices, clips: NDArray[np.uint64]) -> Indices:
-    """Union-find over rows: a row with two clips ties the rows of both together."""
-    parent = array("q", range(count))
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
-    for one, other in zip(owners, owners[_first_equal(clips)], strict=True):
-        if one != other:
-            low, high = sorted((root(one), root(other)))
-            parent[high] = low
-    return np.fromiter(map(root, range(count)), np.int64, count)
-
-
-def _hold_out(scan: _Scan, wanted: int) -> Indices:
-    """Whole families, in the order of their lots, that come as close to `wanted` rows as can be."""
-    _, family, sizes = np.unique(scan.families, return_inverse=True, return_counts=True)
-    lots = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(lots, family, scan.lots)
-    order = np.argsort(lots)
-    bulk = int(np.searchsorted(np.cumsum(sizes[order]), wanted - _EXACT_FILL, side="right"))
-    taken, rest = order[:bulk], order[bulk:]
-    fill = _subset_sum(sizes[rest], wanted - int(sizes[taken].sum()))
-    chosen = np.concatenate([taken, rest[fill]]) if bulk or fill else [np.argmin(sizes)]
-    return scan.good[np.isin(family, chosen)]
-
-
-def _subset_sum(sizes: Indices, target: int) -> list[int]:
-    """Positions, as early as can be, whose sizes add up to `target` or as near below as can be."""
-    reachable = 1  # bit s is set once some of the sizes add up to s
-    last_added: dict[int, int] = {}
-    for position, size in enumerate(map(int, sizes)):
-        new = (reachable << size) & ~reachable & ((2 << target) - 1)
-        reachable |= new
-        while new:
-            last_added[total := new.bit_length() - 1] = position
-            new ^= 1 << total
-        if reachable >> target:
-            break
-    picked, total = [], reachable.bit_length() - 1
-    while total:
-        picked.append(last_added[total])
-        total -= int(sizes[picked[-1]])
-    return picked

@@ -16,6 +16,7 @@ from omni_rl.models.tensor_files import TensorFiles
 from tests.support.runs import lines
 
 STORED = Path(__file__).with_name("stored")
+CHECKPOINT = "run/checkpoints/step_2"
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -45,13 +46,21 @@ def test_it_exports_its_weights_and_reports(stored):
     assert main(["report", "run"]) == 0
 
 
-@pytest.mark.parametrize("command", ["train", "export"])
-def test_a_newer_format_is_refused_by_name(stored, capsys, command):
-    file = Path("run/checkpoints/step_2/checkpoint.json")
-    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 99}))
+@pytest.mark.parametrize(
+    ("command", "newer"),
+    [("train", "run"), *((command, CHECKPOINT) for command in ("train", "export", "eval"))],
+)
+def test_a_newer_format_is_refused_by_name(stored, capsys, command, newer):
+    """It may have none of today's other entries, and is never taken for a damaged one."""
+    file = Path(newer, "config.yaml" if newer == "run" else "checkpoint.json")
+    file.write_text(json.dumps({"format_version": 99}))
+    kept = [file, Path("run/metrics.jsonl"), *Path(CHECKPOINT).rglob("*.safetensors")]
+    before = [path.read_bytes() for path in kept]
     words = {
         "train": [*stored["words"], "run.steps=3"],
-        "export": [f"checkpoint={file.parent}", "to=a"],
+        "export": [f"checkpoint={CHECKPOINT}", "to=a"],
+        "eval": [f"model.path={CHECKPOINT}", "data=sounds"],
     }
     assert main([command, *words[command]]) == 2
-    assert "format_version 99" in capsys.readouterr().err and file.is_file()
+    assert f"{newer} has format_version 99" in capsys.readouterr().err
+    assert [path.read_bytes() for path in kept] == before
