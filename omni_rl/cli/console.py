@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import errno
 import logging
+import re
 import sys
 
 from omni_rl.core.errors import OmniError, UserError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAKE_ROOM = "Free some space or write elsewhere, then run the same command again."
+# Libraries in Rust, such as safetensors, give the number in their message alone.
+_NO_ROOM_LINE = re.compile(rf"^.*\(os error ({'|'.join(map(str, _NO_ROOM))})\)", re.MULTILINE)
 _FIXES = {
-    errno.ENOSPC: "Free some space or write elsewhere, then run the same command again.",
-    errno.EDQUOT: "Free some space or write elsewhere, then run the same command again.",
+    **dict.fromkeys(_NO_ROOM, _MAKE_ROOM),
     errno.EACCES: "Change its permissions, or use another path.",
     errno.EPERM: "Change its permissions, or use another path.",
     errno.EROFS: "Use a path that can be written.",
@@ -22,6 +26,8 @@ def foreseen(error: BaseException) -> OmniError | None:
     if isinstance(error, OSError) and error.errno in _FIXES:
         where = f": {error.filename}" if error.filename else ""
         return UserError(f"{error.strerror}{where}. {_FIXES[error.errno]}")
+    if line := _NO_ROOM_LINE.search(str(error)):
+        return UserError(f"{line[0]}. {_MAKE_ROOM}")
     return error if isinstance(error, OmniError) else None
 
 

@@ -45,6 +45,7 @@ def test_train_is_the_default_command(train_with):
     [
         (PreflightError("It is deaf."), 1, "It is deaf."),
         (OSError(errno.ENOSPC, "No space left on device", "/a/b"), 2, "/a/b. Free some space"),
+        (OSError("/a/b: No space left on device (os error 28)"), 2, "28). Free some space"),
         (PermissionError(errno.EACCES, "Permission denied", "/a/b"), 2, "Permission denied: /a/b"),
         (KeyboardInterrupt(), 130, "Interrupted"),
     ],
@@ -86,6 +87,7 @@ def test_options_of_every_built_in_are_checked_without_torch():
     script = """
 import sys
 from omni_rl.cli.main import main
+assert "huggingface_hub" not in sys.modules  # it reads its telemetry setting on import
 assert main(["list"]) == main(["eval", "--help"]) == main(["export", "--help"]) == 0
 assert main(["model=tiny_omni", "data=sounds", "algo.grop_size=4"]) == 2
 assert main(["report", "no-such-folder"]) == 2
