@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import atomic_folder, read_json, remove_folder
+from omni_rl.core.files import atomic_folder, read_json, remove_folder, write_atomically
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -38,6 +38,8 @@ class Progress:
     score: float | None = None  # this step's validation; higher is better
     algo: Mapping[str, Any] = field(default_factory=dict)
     log_sizes: Mapping[str, int] = field(default_factory=dict)  # bytes, by file of the run
+    # The metrics of a step that was saved before its validation, which a resume does first.
+    unlogged: Mapping[str, float] = field(default_factory=dict)
 
 
 class DamagedCheckpointError(UserError):
@@ -110,7 +112,12 @@ class Checkpoints:
                     path.relative_to(folder).as_posix(): _fingerprint(path) for path in files
                 },
             }
-            (folder / STATE_FILE).write_text(json.dumps(state, indent=1), encoding="utf-8")
+            _write_state(folder, state)
+
+    def amend(self, progress: Progress) -> None:
+        """Replace the progress of a step whose weights are saved already."""
+        folder = self.folder(progress.step)
+        _write_state(folder, {**_read_state(folder), "progress": asdict(progress)})
 
     def latest(self) -> Progress | None:
         """The newest sound checkpoint. Damaged newer ones are set aside, never deleted."""
@@ -158,9 +165,21 @@ def _read_state(folder: Path) -> dict[str, Any]:
         raise DamagedCheckpointError(f"{error}.") from None
     if isinstance(state, dict):
         refuse_newer_format(folder, state.get("format_version"))
-        if {"progress", "options", "files"} <= state.keys():
+        is_whole = {"progress", "options", "files"} <= state.keys()
+        # The format does not require a checksum.
+        if is_whole and state.get("checksum") in (None, _checksum(state)):
             return state
     raise DamagedCheckpointError(f"{path} is damaged.")
+
+
+def _write_state(folder: Path, state: Mapping[str, Any]) -> None:
+    text = json.dumps({**state, "checksum": _checksum(state)}, indent=1)
+    write_atomically(folder / STATE_FILE, text)
+
+
+def _checksum(state: Mapping[str, Any]) -> int:
+    """A changed digit leaves valid JSON, and would resume from the wrong place."""
+    return zlib.crc32(json.dumps([state["progress"], state["files"]]).encode())
 
 
 def _fingerprint(path: Path) -> list[int]:

@@ -57,9 +57,14 @@ def demo(given: DemoOptions) -> None:
     probe = _spread(splits.train, _PROBE_ROWS)
 
     def warm_enough(trainer: Trainer) -> bool:
-        if trainer.step % _PROBE_EVERY:
+        from omni_rl.engine.validation import validate_answers
+
+        if not trainer.state.is_due(_PROBE_EVERY):
             return False
-        answers = trainer.answer(Rows(probe, trainer.parts.model, options.data), control=False)
+        parts, limit = trainer.parts, options.sampler.max_new_tokens
+        parts.publish(trainer.state.step)
+        rows = Rows(probe, parts.model, options.data)
+        answers = parts.loop.run(validate_answers(rows, parts.episodes, limit, control=False))
         return answers.metrics.get("accuracy", 0.0) >= target
 
     log.info("Warm start: SFT until %.0f%% of some training rows are right.", 100 * target)

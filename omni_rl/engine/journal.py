@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import write_atomically
+from omni_rl.core.files import append_whole, write_atomically
 from omni_rl.core.options import LoggerOptions
 from omni_rl.core.protocols import Logger, RunInfo
 from omni_rl.core.types import Example, Group, Trajectory
@@ -67,16 +67,6 @@ class Journal:
         )
         self._append(ROLLOUTS, lines)
 
-    def sizes(self) -> dict[str, int]:
-        """Put the files on disk, and say how long each is."""
-        sizes = {}
-        for name in (METRICS, ROLLOUTS, ANSWERS):
-            if (path := self._folder / name).is_file():
-                with path.open("ab") as file:
-                    os.fsync(file.fileno())
-                    sizes[name] = file.tell()
-        return sizes
-
     def close(self) -> None:
         for name, logger in self._loggers.items():
             with self._guard(name):
@@ -127,8 +117,7 @@ class Journal:
         if text := "".join(json.dumps(line) + "\n" for line in lines):
             path = self._folder / name
             path.parent.mkdir(exist_ok=True)
-            with path.open("a", encoding="utf-8") as file:
-                file.write(text)
+            append_whole(path, text)
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:
@@ -141,6 +130,17 @@ class Journal:
             if name not in self._outages:
                 self._outages.add(name)
                 log.warning("logger=%s failed, and training goes on: %r", name, error)
+
+
+def log_sizes(folder: Path) -> dict[str, int]:
+    """Put a run's logs on disk, and say how long each is."""
+    sizes = {}
+    for name in (METRICS, ROLLOUTS, ANSWERS):
+        if (path := folder / name).is_file():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+                sizes[name] = file.tell()
+    return sizes
 
 
 def _cut(path: Path, size: int) -> None:

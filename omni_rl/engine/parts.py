@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 
 from omni_rl.core.options import LearnerSetup, LocalSamplerOptions
 from omni_rl.core.protocols import Algo, Loss, Workers
@@ -27,6 +28,7 @@ class Parts:
     algo: Algo
     loss: Loss
     workers: Workers
+    publish: Callable[[int], None]  # gives the sampler a step's weights, unless it has them
     episodes: Episodes
     loop: asyncio.Runner  # one for the whole run, since environments keep connections on it
 
@@ -52,4 +54,5 @@ def build_parts(options: TrainOptions, splits: Splits, model: Model, stack: Exit
     stack.callback(workers.close)
     chat = TokenChat(model, workers.sampler, options.data.max_prompt_tokens)
     episodes = Episodes(env, chat, options.reward)
-    return Parts(model, feed, validation, algo, loss, workers, episodes, loop)
+    publish = lru_cache(maxsize=1)(workers.publish)
+    return Parts(model, feed, validation, algo, loss, workers, publish, episodes, loop)

@@ -24,8 +24,19 @@ class RewardMix:
         self._rewards = {name: reward.build() for name, reward in options.items()}
         total = sum(reward.weight for reward in options.values())
         self._weights = {name: reward.weight / total for name, reward in options.items()}
+        self._fatal: OmniError | None = None
 
     async def score(self, task: Task, trajectory: Trajectory) -> Trajectory:
+        # Episodes end together, and each would wait out a hung reward before the run stops.
+        if self._fatal:
+            raise self._fatal
+        try:
+            return await self._score(task, trajectory)
+        except OmniError as error:
+            self._fatal = error
+            raise
+
+    async def _score(self, task: Task, trajectory: Trajectory) -> Trajectory:
         if trajectory.status == "failed":
             return trajectory
         own = trajectory.rewards

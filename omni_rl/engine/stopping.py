@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from omni_rl.core.errors import StoppedError
+
 # Ctrl-C; a scheduler's preemption; submitit's warning of the time limit.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
@@ -16,6 +18,13 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 @dataclass
 class StopRequest:
     signal_number: int = 0  # 0 until a signal has come
+
+    def obey(self, step: int) -> None:
+        """Raise if a signal has come. The caller has saved `step`, or does so on the way out."""
+        if self.signal_number:
+            name = signal.Signals(self.signal_number).name
+            message = f"{name}: saved step {step}. The same command resumes."
+            raise StoppedError(message, self.signal_number)
 
 
 @contextmanager

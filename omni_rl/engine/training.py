@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_rl.engine.checkpoints import Checkpoints
+from omni_rl.core.protocols import RunInfo
+from omni_rl.engine.checkpoints import Checkpoints, Progress
 from omni_rl.engine.options import TrainOptions
 from omni_rl.engine.resources import check_memory, check_resources
 from omni_rl.engine.resume import pinned
@@ -17,6 +18,7 @@ from omni_rl.engine.splits import open_splits
 
 if TYPE_CHECKING:
     from omni_rl.engine.loop import Trainer
+    from omni_rl.engine.parts import Parts
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,6 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
     check_memory(options, model)
 
     from omni_rl.engine.export import export_model
-    from omni_rl.engine.loop import Trainer
     from omni_rl.engine.parts import build_parts
     from omni_rl.engine.report import write_report
 
@@ -43,11 +44,30 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
         with ExitStack() as stack:
             resumed = checkpoints.latest()
             parts = build_parts(options, splits, model, stack)
-            trainer = Trainer(options, parts, run_id, resumed)
-            stack.callback(trainer.close)
+            trainer = _trainer(options, parts, run_id, resumed, stack)
             trainer.run(until)
         if options.run.export:
-            export_model(checkpoints.folder(trainer.step), folder / "model", options, model)
+            export_model(checkpoints.folder(trainer.state.step), folder / "model", options, model)
             log.info("Model: %s", folder / "model")
         log.info("Report: %s", write_report([folder]))
     return folder
+
+
+def _trainer(
+    options: TrainOptions, parts: Parts, run_id: str, resumed: Progress | None, stack: ExitStack
+) -> Trainer:
+    from omni_rl.engine.display import Display
+    from omni_rl.engine.journal import Journal
+    from omni_rl.engine.loop import Trainer
+    from omni_rl.engine.run_state import RunState
+
+    assert options.run.dir is not None
+    state = RunState(options, parts, resumed)  # may refuse to resume, so the logs are cut after it
+    logged = state.step - bool(state.unlogged)
+    config = options.model_dump(mode="json")
+    run = RunInfo(options.run.dir, run_id, config, logged + 1, options.run.sweep)
+    journal = Journal(run, parts.model, options.logger, resumed.log_sizes if resumed else {})
+    stack.callback(journal.close)
+    display = Display(options.algo.plugin, logged, state.last_step)
+    stack.callback(display.close)
+    return Trainer(options, parts, state, journal, display)

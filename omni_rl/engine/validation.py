@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -16,6 +16,8 @@ from omni_rl.core.protocols import Learner, Loss
 from omni_rl.core.types import Example, Group, SamplingParams, Task, Trajectory
 from omni_rl.engine.episodes import Episodes
 from omni_rl.engine.feed import Rows
+from omni_rl.engine.options import TrainOptions
+from omni_rl.engine.parts import Parts
 from omni_rl.engine.sources import given_examples, group_metrics
 from omni_rl.engine.updates import with_logprobs
 from omni_rl.learners.micro_batches import loss_input
@@ -47,8 +49,40 @@ class Validation:
         return None
 
 
+def _go_on() -> None:
+    pass
+
+
+def validate(
+    options: TrainOptions, parts: Parts, step: int, may_stop: Callable[[], None] = _go_on
+) -> Validation:
+    """Every validation set, with `step`'s weights. `may_stop` is called before each few rows."""
+    source, limit = options.algo.source, options.sampler.max_new_tokens
+    metrics: dict[str, float] = {}
+    samples: list[Answer] = []
+    for name, rows in parts.validation.items():
+        may_stop()
+        results = []
+        if source != "pairs":
+            parts.publish(step)
+            answers = validate_answers(rows, parts.episodes, limit, may_stop=may_stop)
+            results.append(parts.loop.run(answers))
+        if source != "rollouts":
+            loss = parts.algo.objective(parts.loss)
+            results.append(validate_loss(rows, parts.model, parts.workers.learner, loss, may_stop))
+        prefix = "val" if len(parts.validation) == 1 else f"val/{name}"
+        for result in results:
+            metrics |= {f"{prefix}/{key}": value for key, value in result.metrics.items()}
+            samples += result.samples
+    return Validation(metrics, samples)
+
+
 async def validate_answers(
-    rows: Rows, episodes: Episodes, max_new_tokens: int, control: bool = True
+    rows: Rows,
+    episodes: Episodes,
+    max_new_tokens: int,
+    control: bool = True,
+    may_stop: Callable[[], None] = _go_on,
 ) -> Validation:
     """Greedy accuracy, and with `control` that in silence. A failed episode counts as wrong."""
     params = SamplingParams(max_new_tokens, temperature=0.0)
@@ -56,6 +90,7 @@ async def validate_answers(
     outcomes: list[Group] = []  # without messages, whose clips would stay in memory
     counts: Counter[str] = Counter()
     for chunk in rows.chunks(_CHUNK):
+        may_stop()
         tasks = [row.task for row in chunk]
         heard = await episodes.groups(tasks, 1, params)
         muted = {i: task.silenced() for i, task in enumerate(tasks) if control and task.audible}
@@ -83,12 +118,15 @@ async def validate_answers(
     return Validation(dict(sorted(metrics.items())), samples)
 
 
-def validate_loss(rows: Rows, model: Model, learner: Learner, loss: Loss) -> Validation:
+def validate_loss(
+    rows: Rows, model: Model, learner: Learner, loss: Loss, may_stop: Callable[[], None]
+) -> Validation:
     """The loss on given replies, and its named means. Those of silenced prompts start `silent_`."""
     sums: Counter[str] = Counter()
     denominator = used = 0
     has_sound = False
     for chunk in rows.chunks(_CHUNK):
+        may_stop()
         examples = given_examples(chunk)
         heard = silent = _loss_sums(examples, learner, loss)
         if any(row.task.audible for row in chunk):

@@ -10,12 +10,12 @@ import pytest
 
 from omni_rl import BadRowError
 from omni_rl.cli.main import main
-from omni_rl.engine import loop
+from omni_rl.engine import loop, validation
 from omni_rl.engine.checkpoints import Checkpoints
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.testing import FAMILIES
 from omni_rl.testing.cases import randomise
-from tests.support.runs import assert_same_run, lines, train, words
+from tests.support.runs import assert_same_run, at_step, lines, train, words
 
 pytestmark = pytest.mark.usefixtures("test_rewards")
 
@@ -31,18 +31,6 @@ def model(tiny):
 @pytest.fixture(scope="module")
 def unbroken(model, tmp_path_factory, test_rewards):
     return train(model, tmp_path_factory.mktemp("unbroken"), *LONG)
-
-
-def at_step(monkeypatch, step, action):
-    """Have `action` happen once, in the middle of `step`."""
-    learning_rate, pending = loop.learning_rate, [action]
-
-    def hook(optim, current, last):
-        if current == step and pending:
-            pending.pop()()
-        return learning_rate(optim, current, last)
-
-    monkeypatch.setattr(loop, "learning_rate", hook)
 
 
 @pytest.mark.slow
@@ -82,6 +70,8 @@ def test_a_signal_saves_and_stops(model, unbroken, tmp_path, monkeypatch, number
     at_step(monkeypatch, 3, lambda: os.kill(os.getpid(), number))
     train(model, tmp_path, *LONG, status=128 + number)
     assert Checkpoints(tmp_path).steps() == [2, 3]
+    # Step 3's validation is due, and is left to the resume.
+    assert ["val/rows" in line for line in lines(tmp_path / "metrics.jsonl")] == [False] * 3
     assert_same_run(train(model, tmp_path, *LONG), unbroken)
 
 
@@ -111,6 +101,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     assert "Falling back to step 4" in capsys.readouterr().err
 
 
+def test_a_changed_digit_in_a_checkpoint_s_progress_is_damage(unbroken, tmp_path):
+    shutil.copytree(unbroken / "checkpoints", tmp_path / "checkpoints")
+    file = tmp_path / "checkpoints" / "step_6" / "checkpoint.json"
+    file.write_text(file.read_text().replace('"position": 12', '"position": 13'))
+    assert Checkpoints(tmp_path).latest().step == 4
+
+
 def test_options_that_change_the_result_are_refused_by_name(model, unbroken, capsys):
     train(model, unbroken, *LONG, "optim.lr=0.5", "algo.group_size=3", status=2)
     error = capsys.readouterr().err
@@ -121,7 +118,7 @@ def test_options_that_change_the_result_are_refused_by_name(model, unbroken, cap
 
 def test_the_last_and_the_best_checkpoints_are_kept(model, tmp_path, monkeypatch):
     scores = iter([0.1, 0.9, 0.3, 0.8, 0.2, 0.0])
-    monkeypatch.setattr(loop.Validation, "score", lambda *_: next(scores))
+    monkeypatch.setattr(validation.Validation, "score", lambda *_: next(scores))
     keep = ("run.keep_last=1", "run.keep_best=2", "run.save_every=1", "run.export=false")
     train(model, tmp_path, "algo=sft", "run.steps=6", *keep)
     assert Checkpoints(tmp_path).steps() == [2, 4, 6]
@@ -146,12 +143,15 @@ def test_an_error_in_a_step_s_rollouts_keeps_the_steps_before(
 
 
 def test_an_error_in_validation_keeps_its_step(model, tmp_path, monkeypatch):
-    async def failing(*_):
+    async def failing(*_, **__):
         raise BadRowError("a clip is corrupt")
 
-    monkeypatch.setattr(loop, "validate_answers", failing)
-    train(model, tmp_path, "algo=sft", "run.steps=3", status=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(validation, "validate_answers", failing)
+        train(model, tmp_path, "algo=sft", "run.steps=3", status=2)
     assert Checkpoints(tmp_path).steps() == [3] and len(lines(tmp_path / "metrics.jsonl")) == 3
+    metrics = lines(train(model, tmp_path, "algo=sft", "run.steps=3") / "metrics.jsonl")
+    assert ["val/accuracy" in line for line in metrics] == [False, False, True]
 
 
 def test_a_base_model_that_has_changed_is_refused(model, tmp_path, capsys):

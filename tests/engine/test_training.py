@@ -1,4 +1,6 @@
 import math
+import shutil
+import time
 from collections import defaultdict
 from dataclasses import replace
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file, save_file
 
 from omni_rl import Example, OptimOptions, Prompt, Splits
 from omni_rl.cli.main import main
@@ -126,6 +129,51 @@ def test_the_preflight_stops_a_faulty_sampler(model, tmp_path, monkeypatch, caps
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("hears", [True, False])
+def test_rounding_does_not_pass_for_hearing(model, tmp_path, monkeypatch, capsys, hears):
+    sample, rounding = TorchSampler.sample, np.random.default_rng(0)
+
+    async def rounded(self, prompt, params):
+        turn = await sample(self, prompt if hears else model.silenced(prompt), params)
+        logprobs = turn.logprobs + rounding.normal(0, 0.06, len(turn.ids))
+        return replace(turn, prompt=prompt, logprobs=tuple(logprobs))
+
+    monkeypatch.setattr(TorchSampler, "sample", rounded)
+    more = ("run.preflight_tolerance=1.5", "data.validation_size=0", "run.export=false")
+    train(model, tmp_path, "run.steps=1", *more, status=0 if hears else 1)
+    said = capsys.readouterr().err
+    assert ("of silence's effect on the learner's" in said) != hears and "too little" not in said
+
+
+def test_an_effect_of_audio_that_rounding_hides_is_a_warning(model, tmp_path, monkeypatch, capsys):
+    sample = TorchSampler.sample
+
+    async def faint(self, prompt, params):
+        turn = await sample(self, model.silenced(prompt), params)
+        rounding = 1e-3 * (prompt == turn.prompt)
+        return replace(turn, prompt=prompt, logprobs=tuple(np.add(turn.logprobs, rounding)))
+
+    monkeypatch.setattr(TorchSampler, "sample", faint)
+    more = ("run.preflight_tolerance=99", "data.validation_size=0", "run.export=false")
+    train(model, tmp_path, "algo=sft", "run.steps=1", *more)
+    assert "too little to tell whether the sampler hears" in capsys.readouterr().err
+
+
+def test_a_model_that_wants_to_say_media_markers_survives_its_step(model, tmp_path):
+    base, name = shutil.copytree(model.folder, tmp_path / "base"), "thinker.lm_head.weight"
+    shard = base / next(path.name for path, names in model.files.shards.items() if name in names)
+    tensors = {key: tensor.clone() for key, tensor in load_file(shard).items()}
+    markers = list(model.banned_ids)
+    # One of two opposite rows is far the likeliest at every place.
+    signs = torch.tensor([(-1) ** number for number in range(len(markers))])
+    tensors[name][markers] = 1000 * signs[:, None] * tensors[name][0]
+    save_file(tensors, shard, {"format": "pt"})
+    more = (f"model.path={base}", "run.steps=1", "data.validation_size=0", "run.export=false")
+    (line,) = lines(train(model, tmp_path / "run", *more) / "metrics.jsonl")
+    said = {id for x in lines(tmp_path / "run" / "rollouts.jsonl") for id in x["response_ids"]}
+    assert said.isdisjoint(markers) and line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"), [("raise", "no such judge"), ("nan", "returned nan"), ("hang", "no result")]
 )
@@ -134,6 +182,14 @@ def test_a_failing_reward_stops_the_run_by_name(model, tmp_path, capsys, fault, 
     train(model, tmp_path, "run.steps=1", *reward, status=1)
     error = capsys.readouterr().err
     assert "Reward faulty failed" in error and cause in error and "on_error=skip" in error
+
+
+def test_a_hung_reward_is_waited_for_once(model, tmp_path, monkeypatch):
+    waits, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: (waits.append(seconds), sleep(seconds)))
+    reward = ("reward=[faulty]", "reward.faulty.fault=hang", "reward.faulty.timeout=0.05")
+    train(model, tmp_path, "run.steps=1", *reward, status=1)
+    assert waits.count(60) == 1
 
 
 def test_a_skipped_reward_is_counted_and_is_not_a_zero(model, tmp_path):
@@ -158,9 +214,9 @@ def test_non_finite_gradients_are_skipped_and_counted_and_then_stop_the_run(
     monkeypatch.setattr(TorchLearner, "train_step", spoilt)
     train(model, tmp_path, "run.steps=9", "run.save_every=2", status=1)
     assert "3 bad steps in a row" in capsys.readouterr().err
-    assert [line["updates/skipped"] for line in lines(tmp_path / "metrics.jsonl")] == [1, 1]
+    assert [line["updates/skipped"] for line in lines(tmp_path / "metrics.jsonl")] == [1, 1, 1]
     saved = compose("train", words(model, tmp_path)).learner.read_checkpoint(
-        tmp_path / "checkpoints" / "step_2" / "learner", model
+        tmp_path / "checkpoints" / "step_3" / "learner", model
     )
     assert all(torch.equal(tensor, model.files[name]) for name, tensor in saved.items())
 

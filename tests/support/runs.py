@@ -5,6 +5,7 @@ import json
 import torch
 
 from omni_rl.cli.main import main
+from omni_rl.engine import loop
 from omni_rl.models.tensor_files import TensorFiles
 from tests.support.packages import install_package
 
@@ -16,9 +17,8 @@ SMALL = (
     "optim.lr=1e-3",
     "run.eval_at_start=false",
 )
-PLUGINS = {
-    "reward": {name: f"tests.support.rewards:{name}" for name in ("varied", "faulty", "paced")}
-}
+REWARDS = ("varied", "faulty", "paced", "uneven", "troubled")
+PLUGINS = {"reward": {name: f"tests.support.rewards:{name}" for name in REWARDS}}
 
 
 def install_rewards(monkeypatch, folder):
@@ -40,20 +40,32 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def logs(run):
+    """The lines of each log that the run has, without their timings."""
+    return {
+        path.name: [
+            {key: value for key, value in line.items() if not key.startswith("time/")}
+            for line in lines(path)
+        ]
+        for path in run.rglob("*.jsonl")
+        if path.name in ("metrics.jsonl", "rollouts.jsonl", "answers.jsonl")
+    }
+
+
 def assert_same_run(one, other):
     """Bit for bit, timings aside."""
-    for name in ("metrics.jsonl", "rollouts.jsonl"):
-        logs = (
-            [
-                [
-                    {k: v for k, v in line.items() if not k.startswith("time/")}
-                    for line in lines(run / name)
-                ]
-                for run in (one, other)
-            ]
-            if (one / name).exists()
-            else [0, 0]
-        )
-        assert logs[0] == logs[1]
+    assert logs(one) == logs(other) and logs(one)["metrics.jsonl"]
     weights = (dict(TensorFiles(run / "model")) for run in (one, other))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def at_step(monkeypatch, step, action):
+    """Have `action` happen once, in the middle of `step`."""
+    learning_rate, pending = loop.learning_rate, [action]
+
+    def hook(optim, current, last):
+        if current == step and pending:
+            pending.pop()()
+        return learning_rate(optim, current, last)
+
+    monkeypatch.setattr(loop, "learning_rate", hook)
