@@ -87,11 +87,15 @@ class SamplerContract:
         requests = self.requests(model, prompts)
         self.check(stock, requests, sample(requests))
 
-    def test_greedy_takes_the_likeliest(self, model: Model, sample: Sample, stock: Stock) -> None:
+    def test_greedy_takes_the_likeliest(
+        self, model: Model, sampler: Sampler, sample: Sample, stock: Stock
+    ) -> None:
         requests = [(model.render(conversations(model)["short"]), SamplingParams(8, 0.0))]
         (turn,) = sample(requests)
         self.check(stock, requests, [turn])
         assert list(turn.ids) == stock.distributions(turn_example(turn, "")).argmax(1).tolist()
+        sampler.load_weights(stock.weights().items(), 0)  # the same weights must move nothing
+        assert sample(requests)[0].ids == turn.ids
 
     def test_a_seed_decides_the_reply_in_any_company(self, model: Model, sample: Sample) -> None:
         requests = self.requests(model, conversations(model))

@@ -26,6 +26,9 @@ def example(group, episode, reward, tokens=2, **columns):
 
 @quick
 @given(st.floats(-1e9, 1e9), st.integers(1, 33), baselines, st.booleans())
+@explicit(0.35, 8, "leave_one_out", True)
+@explicit(0.35, 1, "leave_one_out", True)
+@explicit(0.35, 1, "mean", True)
 def test_equal_rewards_give_exactly_zero(reward, count, baseline, normalize):
     advantages = group_advantages([reward] * count, baseline, normalize)
     assert advantages.dtype == np.float64 and advantages.tolist() == [0] * count

@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -9,7 +11,7 @@ from omni_rl import LearnerSetup
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.tensor_files import TensorFiles, write_shard
 from omni_rl.testing import FAMILIES, LearnerContract, Stock, cases
 from tests.support.runs import train, words
 
@@ -77,6 +79,29 @@ def test_peft_applies_an_adapter_to_the_base_model(run, tmp_path, capsys):
     peft.PeftModel.from_pretrained(whole, tmp_path)
     stock.module = whole.thinker
     LearnerContract().check_logprobs(learner, stock, examples(model))
+
+
+def test_in_bf16_a_merged_adapter_answers_as_the_adapter_does(tiny, tmp_path, test_rewards):
+    model = tiny(FAMILIES[0])
+    base = shutil.copytree(model.folder, tmp_path / "base")
+    for path, names in model.files.shards.items():
+        write_shard(base / path.name, {name: model.files[name].bfloat16() for name in names})
+    more = ("algo=sft", "run.steps=2", "optim.warmup_steps=0", "optim.lr=3e-3", *KINDS["lora"])
+    more += (f"model.path={base}", "model.dtype=bfloat16", "data.validation_size=0")
+    run = train(model, tmp_path / "run", *more)
+
+    def learner_of(*given):
+        options = compose("train", words(model, run, *more, *given))
+        return options.learner.build(LearnerSetup(options.model.build(), options.optim, False, 0))
+
+    adapted, merged = learner_of(), learner_of(f"model.path={run}/model", "learner.lora.rank=0")
+    adapted.load(run / "checkpoints" / "step_2" / "learner")
+    (expected,), (untrained,) = (
+        adapted.logprobs(examples(model), w) for w in ("policy", "reference")
+    )
+    error = np.abs(merged.logprobs(examples(model))[0] - expected).mean()
+    assert error < 0.03 and 10 * error < np.abs(untrained - expected).mean()
+    assert TensorFiles(run / "model").main_dtype() == torch.bfloat16
 
 
 def test_only_an_earlier_export_is_replaced(run, tmp_path, capsys):

@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+
+from tests.support.hub import OUTAGES, cache_model, failing_hub
+from tests.support.packages import write_files
 
 SCRIPT = """
 from omni_rl.core.errors import UserError
@@ -19,37 +20,12 @@ except UserError as error:
 """
 
 
-class Busy(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_error(429)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.mark.parametrize("answers", [True, False], ids=["429", "unreachable"])
-def test_the_cache_is_used_or_the_download_is_named(tmp_path, answers):
-    repository = tmp_path / "hub" / "models--acme--cached"
-    snapshot = repository / "snapshots" / ("a" * 40)
-    snapshot.mkdir(parents=True)
-    (snapshot / "config.json").write_text("{}")
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(snapshot.name)
-    with HTTPServer(("127.0.0.1", 0), Busy) as server:
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "NO_PROXY": "127.0.0.1",
-        }
-        settings |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-        if answers:
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-        else:
-            server.server_close()
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_the_cache_is_used_or_the_download_is_named(tmp_path, outage):
+    write_files(tmp_path, {"model/config.json": "{}"})
+    snapshot = cache_model(tmp_path, "acme/cached", tmp_path / "model")
+    with failing_hub(outage, tmp_path) as settings:
         command = [sys.executable, "-c", SCRIPT]
         output = subprocess.check_output(command, env=os.environ | settings, text=True, timeout=120)
-        if answers:
-            server.shutdown()
     assert output.splitlines()[0] == str(snapshot)
     assert "hf download acme/absent --repo-type dataset" in output

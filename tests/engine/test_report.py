@@ -84,6 +84,19 @@ def test_text_stays_text(tmp_path):
     assert page.text.count(MARKUP) >= 8
 
 
+def test_an_evaluation_s_text_and_a_rollout_s_stay_text(tmp_path):
+    scored = evaluation(tmp_path / "eval", [True, False], answer=MARKUP)
+    for file in (scored / "eval.json", scored / "predictions.json"):
+        file.write_text(re.sub('"(cat|music)"', lambda _: json.dumps(MARKUP), file.read_text()))
+    write_lines(tmp_path / "run" / "metrics.jsonl", [{"step": 1, "loss": 1}])
+    rollout = dict.fromkeys(("task_id", "prompt", "response"), MARKUP)
+    write_lines(tmp_path / "run" / "rollouts.jsonl", [{"step": 1, **rollout}])
+    for folder in (scored, tmp_path / "run"):
+        page = Page(write_report([folder]))
+        assert not {"script", "img"} & {tag for tag, _ in page.tags}
+        assert page.text.count(MARKUP) >= 3
+
+
 def test_a_clip_comes_from_the_samples_folder_or_not_at_all(tmp_path):
     training(tmp_path / "a")
     run = training(tmp_path / "b", clip="../../a/samples/c.wav")
