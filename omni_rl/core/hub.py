@@ -16,7 +16,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate(
-    name: str, kind: Literal["model", "dataset"], patterns: Sequence[str] | None = None
+    name: str,
+    kind: Literal["model", "dataset"],
+    patterns: Sequence[str] | None = None,
+    revision: str | None = None,
 ) -> Path:
     """The path of `name`. For a Hub id, files matching `patterns` are fetched unless cached."""
     option = "model.path" if kind == "model" else "data.path"
@@ -32,7 +35,11 @@ def locate(
         allowed = list(patterns) if patterns else None
         return Path(
             snapshot_download(
-                name, repo_type=kind, allow_patterns=allowed, local_files_only=cached_only
+                name,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=allowed,
+                local_files_only=cached_only,
             )
         )
 

@@ -13,10 +13,12 @@ from omni_rl.core.objective import StepResult
 from omni_rl.core.options import LearnerOptions, LearnerSetup
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
+from omni_rl.learners.heap import keep_freed_memory
 from omni_rl.learners.micro_batches import micro_batches, per_example
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.tally import Tally, Totals, step_result
 from omni_rl.learners.torch_checkpoints import saved_state, saved_weights
+from omni_rl.models.frozen_towers import FrozenTowers
 from omni_rl.models.merging import is_adapter, merged
 from omni_rl.models.network import Network
 from omni_rl.models.packing import pack
@@ -43,6 +45,11 @@ class TorchLearner:
         self._reference = None
         if setup.needs_reference and not options.lora.rank:
             self._reference = Network.load(model)
+        self._frozen_towers = FrozenTowers(model, network.module)
+        for each in filter(None, (network, self._reference)):
+            each.encode_media = self._frozen_towers.encode
+        if model.device.type == "cpu":
+            keep_freed_memory()
 
     @torch.no_grad()
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
@@ -82,6 +89,7 @@ class TorchLearner:
         self._optimizer.load_state(saved_state(folder))
 
     def sleep(self) -> None:
+        self._frozen_towers.forget()
         self._move(torch.device("cpu"))
         torch.cuda.empty_cache()
 

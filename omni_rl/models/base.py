@@ -79,7 +79,7 @@ class Encoded:
 
 
 class Model(ABC):
-    """A model's config, tokenizer and media handling. It pickles as its options."""
+    """A model's config, tokenizer and media handling. It pickles as its options and folder."""
 
     name_prefix = ""  # what the files put before the network's parameter names
     placeholders: Mapping[str, int] = {}  # by kind of media
@@ -101,8 +101,8 @@ class Model(ABC):
         self._prepared = LRUCache[Media, Prepared](MEDIA_CACHE_BYTES, lambda item: item.size)
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
-        return self.options.build, ()
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        return _reopen, (type(self), self.options, self.folder)
 
     # What a family defines.
 
@@ -124,7 +124,10 @@ class Model(ABC):
         return self.name_prefix + parameter
 
     def parts(self, module: Any) -> Mapping[str, Sequence[nn.Module]]:
-        """The submodules that each `model.freeze` name stands for."""
+        """The submodules that each `model.freeze` name stands for.
+
+        `audio` and `vision` must hold every weight that `encode_media` uses for their media.
+        """
         routers = [part for name, part in module.named_modules() if name.endswith("mlp.gate")]
         return {"router": routers}
 
@@ -254,7 +257,9 @@ class Model(ABC):
         """The base model's tensors. The first use fetches them."""
         if not any(self.folder.glob("*.safetensors")) or not TensorFiles.complete(self.folder):
             # spk_dict.pt is never read, but the full Qwen2.5-Omni class needs it in an export.
-            locate(self.options.path or str(self.folder), "model", ("*.safetensors", "spk_dict.pt"))
+            patterns = ("*.safetensors", "spk_dict.pt")
+            # A snapshot's folder is named after its commit, and the Hub's `main` may have moved.
+            locate(self.options.path or str(self.folder), "model", patterns, self.folder.name)
         return TensorFiles(self.folder)
 
     def empty_module(self) -> Any:
@@ -280,8 +285,12 @@ class Model(ABC):
         return module
 
     def use_packed_attention(self, module: Any) -> None:
-        # The towers keep their own attention.
         self.decoder(module).set_attn_implementation(ATTENTION_NAME)  # type: ignore[operator]
+
+
+def _reopen(family: type[Model], options: ModelOptions, folder: Path) -> Model:
+    """In another process. Only a machine that lacks the folder asks the Hub again."""
+    return family(options, folder) if folder.is_dir() else options.build()
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.types import MediaSpan
+from omni_rl.core.types import Media, MediaSpan
 from omni_rl.models.attention import Layout
 from omni_rl.models.base import Encoded, Model
+from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
 from omni_rl.models.head import Scores, score_targets
 from omni_rl.models.packing import PackedBatch, Row
 from omni_rl.models.weight_names import file_views
+
+MediaEncoder: TypeAlias = Callable[[Any, Sequence[Media]], list[Encoded]]
 
 
 class Network(nn.Module):
@@ -28,7 +31,10 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.module = module
+        self.encode_media: MediaEncoder = model.encode_media
         model.use_packed_attention(module)
+        if model.device.type == "cpu" and model.dtype == torch.float32 and prefers_onednn():
+            route_to_onednn(module)
         self.eval()
         parts = model.parts(module)
         for name in model.options.freeze:
@@ -79,7 +85,7 @@ class Network(nn.Module):
         embeddings = self.module.get_input_embeddings()(row.ids)
         deepstack: Mapping[str, Any] = {}
         if row.spans:
-            media = encode_spans(self.model, self.module, row.spans)
+            media = encode_spans(self.encode_media, self.module, row.spans)
             places = media.offsets.to(embeddings.device)
             embeddings = embeddings.index_copy(0, places, media.values.to(embeddings.dtype))
             if media.deepstack is not None:
@@ -98,9 +104,9 @@ class Network(nn.Module):
         return output.last_hidden_state.squeeze(0)
 
 
-def encode_spans(model: Model, towers: Any, spans: Sequence[MediaSpan]) -> Encoded:
+def encode_spans(encode: MediaEncoder, towers: Any, spans: Sequence[MediaSpan]) -> Encoded:
     """The features of a row's media, with offsets into the row. Each item is encoded once."""
     distinct = list(dict.fromkeys(span.media for span in spans))
-    encoded = dict(zip(distinct, model.encode_media(towers, distinct), strict=True))
+    encoded = dict(zip(distinct, encode(towers, distinct), strict=True))
     placed = [(encoded[span.media], span.offset) for span in spans]
     return Encoded.join([replace(item, offsets=item.offsets + offset) for item, offset in placed])

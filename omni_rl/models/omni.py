@@ -18,6 +18,7 @@ from omni_rl.core.options import ModelOptions
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media
 from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import sound_track
+from omni_rl.models.audio_attention import batch_windows
 from omni_rl.models.base import Encoded, Model, Prepared
 from omni_rl.models.vision import Patcher
 
@@ -85,6 +86,10 @@ class Omni(Model):
 
     def position_ids(self, positions: Tensor) -> Tensor:
         return positions[:, None]
+
+    def use_packed_attention(self, module: Any) -> None:
+        super().use_packed_attention(module)
+        batch_windows(module.audio_tower)
 
     def decode_media(self, media: Media, max_seconds: float | None) -> Prepared:
         if media.kind == "audio":

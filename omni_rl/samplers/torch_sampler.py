@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_rl.core.errors import OmniError
+from omni_rl.core.gathering import let_requests_gather
 from omni_rl.core.types import Prompt, SamplingParams, Turn
 from omni_rl.models.base import Model
 from omni_rl.models.network import Network
@@ -69,7 +70,7 @@ class TorchSampler:
 
     async def _serve(self) -> None:
         while self._waiting:
-            await self._let_requests_gather()
+            await let_requests_gather(self._waiting)
             batch = self._take_batch()
             try:
                 requests = [(prompt, request.params) for prompt, request in batch]
@@ -84,13 +85,6 @@ class TorchSampler:
                 for _, request in batch:
                     if not request.result.done():
                         request.result.set_exception(error)
-
-    async def _let_requests_gather(self) -> None:
-        """Count turns of the event loop, not time, so that batches are the same in every run."""
-        seen = -1
-        while seen != (seen := sum(map(len, self._waiting.values()))):
-            for _ in range(4):
-                await asyncio.sleep(0)
 
     def _take_batch(self) -> list[tuple[Prompt, _Request]]:
         batch: list[tuple[Prompt, _Request]] = []

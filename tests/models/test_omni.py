@@ -8,7 +8,7 @@ import torch
 from omni_rl import BadRowError, LearnerSetup, Media, OptimOptions, SamplingParams
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.samplers.options import TorchSamplerOptions
-from omni_rl.testing import FAMILIES, Stock, cases
+from omni_rl.testing import FAMILIES, LearnerContract, Stock, cases
 from omni_rl.testing.learner import ProbeLoss, weights_of
 
 
@@ -58,6 +58,42 @@ def test_each_clip_and_prompt_is_computed_once_per_pass(model):
     asyncio.run(sample())
     assert clips[2:] == [3]
     assert tokens[2] == prompt_tokens and max(tokens[3:]) == 16
+
+
+@pytest.mark.parametrize(
+    ("freeze", "lora", "encodings"),
+    [(["audio"], {}, 1), ([], {"rank": 2}, 1), ([], {"rank": 2, "audio": True}, 3), ([], {}, 3)],
+)
+def test_a_frozen_tower_hears_each_clip_once_for_all_passes(
+    model, stock, tiny, monkeypatch, freeze, lora, encodings
+):
+    model = tiny(model.config.model_type, freeze=freeze)
+    heard, encode = [], type(model).encode_media
+    monkeypatch.setattr(
+        type(model), "encode_media", lambda *given: heard.extend(given[2]) or encode(*given)
+    )
+    learner = learner_of(model, lora=lora)
+    sampler = TorchSamplerOptions().build(model, learner.network)
+    (example,) = cases.examples_of(model, {"": cases.conversations(model)["two clips"]}, (3,))
+    asyncio.run(sampler.sample(example.prompt, SamplingParams(2)))
+    (found,) = learner.logprobs([example], "reference")
+    learner.train_step([example], ProbeLoss(), 1e-3)
+    assert len(heard) == 2 * encodings
+    np.testing.assert_allclose(found, stock.logprobs(example).detach(), atol=1e-4)
+
+
+def test_products_by_onednn_match_transformers(model, stock, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    monkeypatch.setattr("omni_rl.models.network.prefers_onednn", lambda: True)
+    monkeypatch.setattr("omni_rl.models.cpu_products.SMALL_LAYER", 0)
+    optim = OptimOptions(eps=1e8, weight_decay=0, max_grad_norm=None)
+    learner = TorchLearnerOptions().build(LearnerSetup(model, optim, False, 0))
+    examples = cases.examples_of(model, {"": cases.conversations(model)["two clips"]}, (3, 5))
+    with torch.profiler.profile() as profile:
+        learner.logprobs(examples[:1])
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+    LearnerContract().check_gradients(learner, stock, examples, model)
 
 
 def test_a_clip_does_not_depend_on_its_neighbours(model):

@@ -49,7 +49,7 @@ class Stage(nn.Module):
         if self._recomputes:
             network.checkpoint_activations()
         # Only its towers and rotary tables are used, so it is kept out of the module tree.
-        self._encode = partial(encode_spans, model, network.module)
+        self._encode = partial(encode_spans, model.encode_media, network.module)
         self._rotary_tables = partial(rotary_tables, model, network.module)
         self.towers = nn.ModuleDict(towers(network) if self.pre_process else {})
         for parameter in self.towers.parameters():

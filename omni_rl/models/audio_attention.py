@@ -1,0 +1,50 @@
+"""The audio towers' attention, with one kernel call for all the windows of one length.
+
+transformers makes a call for each window, and waits for the GPU in every layer to learn their
+lengths.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def batch_windows(tower: Any) -> None:
+    for layer in tower.layers:
+        layer.self_attn.forward = partial(_attend, layer.self_attn)
+
+
+class _Windows:
+    """The frames of a row, sorted by the length of their window."""
+
+    def __init__(self, bounds: Tensor) -> None:
+        lengths = np.diff(bounds.tolist())
+        distinct, counts = np.unique(lengths, return_counts=True)
+        self.shapes = list(zip(counts.tolist(), distinct.tolist(), strict=True))
+        order = np.argsort(np.repeat(lengths, lengths), kind="stable")
+        self.order = torch.from_numpy(order).to(bounds.device)
+        self.inverse = self.order.argsort()
+
+
+# Every layer of a pass is given the same tensor, which hashes by identity.
+_windows = lru_cache(maxsize=1)(_Windows)
+
+
+def _attend(module: Any, hidden_states: Tensor, cu_seqlens: Tensor, **others: Any) -> Tensor:
+    """`hidden_states` is [frames, width], and `cu_seqlens` the bounds of its windows."""
+    windows = _windows(cu_seqlens)
+    states = hidden_states.index_select(0, windows.order)
+    sizes = [count * length for count, length in windows.shapes]
+    pieces = (layer(states).split(sizes) for layer in (module.q_proj, module.k_proj, module.v_proj))
+    outputs = []
+    for shape, *tensors in zip(windows.shapes, *pieces, strict=True):
+        q, k, v = (t.view(*shape, module.num_heads, -1).transpose(1, 2) for t in tensors)
+        output = F.scaled_dot_product_attention(q, k, v, scale=module.scaling)
+        outputs.append(output.transpose(1, 2).flatten(0, 1).flatten(1))
+    return module.out_proj(torch.cat(outputs).index_select(0, windows.inverse))

@@ -1,0 +1,58 @@
+"""Large matrix products on AMD processors, where torch's MKL is slower than its oneDNN."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SMALL_LAYER = 1 << 16  # weights; up to here, preparing oneDNN's kernel costs what it saves
+
+
+@cache
+def prefers_onednn() -> bool:
+    info = Path("/proc/cpuinfo")
+    backends = torch.backends
+    return (
+        backends.mkl.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and backends.cpu.get_cpu_capability() == "AVX512"
+        and info.is_file()
+        and "AuthenticAMD" in info.read_text()
+    )
+
+
+def route_to_onednn(module: nn.Module) -> None:
+    for layer in module.modules():
+        if type(layer) is nn.Linear and layer.weight.numel() > SMALL_LAYER:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs, layer.weight, layer.bias)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        of_inputs, of_weight, of_bias = context.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            _product(gradient, weight.T) if of_inputs else None,
+            # oneDNN would first copy the transposed rows, and lose its lead.
+            rows.T @ inputs.flatten(0, -2) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
