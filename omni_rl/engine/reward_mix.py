@@ -7,9 +7,12 @@ import inspect
 import math
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Awaitable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.options import RewardOptions
@@ -64,7 +67,8 @@ class RewardMix:
         with _deadline(seconds):
             value = self._rewards[name](task, trajectory)
         if inspect.isawaitable(value):
-            value = await asyncio.wait_for(value, seconds)
+            async with asyncio.timeout(seconds):
+                value = await _without_blocking(value, seconds)
         if not math.isfinite(value):
             raise ValueError(f"it returned {value}")
         return float(value)
@@ -91,3 +95,20 @@ def _deadline(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)
+
+
+@types.coroutine
+def _without_blocking(value: Awaitable[float], seconds: float) -> Generator[Any, Any, float]:
+    """Await `value` with a deadline on each stretch of it: asyncio cannot end a blocking call."""
+    stretches = value.__await__()
+    resume = partial(stretches.send, None)
+    while True:
+        with _deadline(seconds):
+            try:
+                awaited = resume()
+            except StopIteration as end:
+                return end.value
+        try:
+            resume = partial(stretches.send, (yield awaited))
+        except BaseException as error:
+            resume = partial(stretches.throw, error)
