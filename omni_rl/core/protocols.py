@@ -36,11 +36,13 @@ class Policy(Protocol):
         *,
         template: Mapping[str, Any] | None = None,
         max_new_tokens: int | None = None,
+        seed: int | None = None,
     ) -> Message:
         """The next assistant message. Pass it back unchanged in later calls.
 
         `template` holds the chat template's variables, such as `tools`, as JSON values.
         `max_new_tokens` can only lower the sampler's limit.
+        A reply that is no part of the episode brings its own `seed`, and moves no other's.
         """
 
 

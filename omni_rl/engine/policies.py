@@ -63,9 +63,11 @@ class EpisodePolicy:
         *,
         template: Mapping[str, Any] | None = None,
         max_new_tokens: int | None = None,
+        seed: int | None = None,
     ) -> Message:
         most = self._params.max_new_tokens
-        seed = derive_seed(self._params.seed, next(self._replies))
+        if seed is None:
+            seed = derive_seed(self._params.seed, next(self._replies))
         params = replace(self._params, seed=seed, max_new_tokens=min(max_new_tokens or most, most))
         if template is None:
             return await self._chat.chat(messages, params)

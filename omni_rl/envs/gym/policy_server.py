@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import secrets
 import socket
 from collections.abc import AsyncIterator, Mapping
@@ -13,6 +14,7 @@ from aiohttp import web
 
 from omni_rl.core.errors import BadRowError, EpisodeError, PromptTooLongError
 from omni_rl.core.protocols import Policy
+from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Message, Task
 from omni_rl.envs.gym.wire import completion, read_messages
 
@@ -125,6 +127,8 @@ class PolicyServer:
             body["messages"],
             template={**template, "tools": tools} if tools else template,
             max_new_tokens=body.get("max_completion_tokens") or body.get("max_tokens"),
+            # A judge borrows some episode's policy, so its seed follows from the request alone.
+            seed=None if body.get("user") else derive_seed(json.dumps(body["messages"])),
         )
         names = {tool["function"]["name"] for tool in tools}
         return completion(reply, names, self._reasoning_parser)
