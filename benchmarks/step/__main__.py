@@ -8,6 +8,7 @@ import platform
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -29,21 +30,23 @@ def print_header(*names: str) -> None:
 
 
 def compare(model: Path, size: Size, swift: Path | None, rate: float) -> None:
-    columns = ("Step (s)", "Sample, reference, train (s)", "Peak (GB)", "Matmul share", "Slower by")
-    print_header("Reply tokens", "System", *columns)
+    times = ("Step (s)", "Range (s)", "Sample, reference, train (s)")
+    print_header("Reply tokens", "System", *times, "Peak (GB)", "Matmul share", "Slower by")
     for new_tokens in (16, 128):
         workload = Workload(new_tokens)
         slow = replace(workload, steps=2)
+        others = {"omni_rl, unshared": run_ours(model, size.dtype, slow, shared=False)}
         ours = run_ours(model, size.dtype, workload)
-        systems = {"omni_rl": ours, "omni_rl, unshared": run_ours(model, size.dtype, slow, False)}
         if swift:
-            systems["ms-swift"] = run_swift(swift, model, slow)
-        for name, each in systems.items():
+            others["ms-swift"] = run_swift(swift, model, replace(workload, steps=3))
+            ours += run_ours(model, size.dtype, workload)  # on both sides, since speed drifts
+        for name, each in {"omni_rl": ours, **others}.items():
             print_row(
                 new_tokens,
                 name,
                 f"{each.seconds:.2f}",
-                ", ".join(f"{phase:.2f}" for phase in each.phases),
+                f"{min(each.steps):.1f}-{max(each.steps):.1f}",
+                ", ".join(f"{median(phase):.2f}" for phase in zip(*each.phases, strict=True)),
                 f"{each.peak_bytes / 1e9:.2f}",
                 f"{step_flops(size, workload) / each.seconds / rate:.0%}",
                 f"{each.seconds / ours.seconds:.1f}x",

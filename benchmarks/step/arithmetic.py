@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from copy import deepcopy
 
 import torch
 
 from benchmarks.step.workload import TEXT_TOKENS, Size, Workload
+from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
 
 _PASSES = 5  # forward passes' worth: sampling, the reference, and training at three
 
@@ -29,15 +31,17 @@ def step_flops(size: Size, workload: Workload) -> float:
 
 
 def matmul_rate(dtype: str) -> float:
-    """FLOP/s in the best of several large products."""
+    """FLOP/s in the best of several large products, by the faster of torch's libraries."""
     on_gpu = torch.cuda.is_available()
     side = 8192 if on_gpu else 2048
-    matrix = torch.randn(
-        side, side, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu"
-    )
-    seconds = []
-    for _ in range(10):
+    layer = torch.nn.Linear(side, side, bias=False).requires_grad_(False)
+    layer.to("cuda" if on_gpu else "cpu", getattr(torch, dtype))
+    layers, seconds = [layer], []
+    if not on_gpu and prefers_onednn():
+        route_to_onednn(routed := deepcopy(layer))
+        layers.append(routed)
+    for each in layers * 10:
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        each(layer.weight)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)

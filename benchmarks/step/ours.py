@@ -7,9 +7,8 @@ import sys
 import time
 import zlib
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -55,10 +54,8 @@ def measure(settings: dict[str, Any]) -> dict[str, Any]:
         return len(ends) == settings["steps"] + 1
 
     folder = train(options.model_copy(update=parts), until=note_time)
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
-    names = ("time/rollout", "time/logprobs", "time/train", "response/tokens")
-    results = {name: median(line[name] for line in lines) for name in names}
-    results["step"] = median(end - start for start, end in pairwise(ends))
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    results: dict[str, Any] = {"ends": ends, "metrics": [json.loads(line) for line in lines]}
     if torch.cuda.is_available():
         results["peak_bytes"] = torch.cuda.max_memory_allocated()
     return results

@@ -14,14 +14,23 @@ from statistics import median
 
 from benchmarks.step.workload import Workload, with_chunk_length, write_rows
 
+_PHASES = ("time/rollout", "time/logprobs", "time/train")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HF": "1"}
 
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds: float  # the median whole step
+    steps: list[float]  # seconds of each whole step
     peak_bytes: int
-    phases: tuple[float, ...] = ()  # seconds of sampling, the reference pass, and training
+    phases: list[list[float]]  # of each step: seconds of sampling, the reference pass, and training
+
+    @property
+    def seconds(self) -> float:
+        return median(self.steps)
+
+    def __add__(self, other: Measurement) -> Measurement:
+        peak = max(self.peak_bytes, other.peak_bytes)
+        return Measurement(self.steps + other.steps, peak, self.phases + other.phases)
 
 
 def run_ours(model: Path, dtype: str, workload: Workload, shared: bool = True) -> Measurement:
@@ -45,9 +54,9 @@ def run_ours(model: Path, dtype: str, workload: Workload, shared: bool = True) -
         file.write_text(json.dumps({"words": words, "shared": shared, "steps": workload.steps}))
         peak = _run([sys.executable, "-m", "benchmarks.step.ours", str(file)], folder, {})
         results = json.loads(file.read_text())
-    _require_length(results["response/tokens"], workload)
-    phases = tuple(results[f"time/{phase}"] for phase in ("rollout", "logprobs", "train"))
-    return Measurement(results["step"], results.get("peak_bytes", peak), phases)
+    _require_length([line["response/tokens"] for line in results["metrics"]], workload)
+    phases = [[line[name] for name in _PHASES] for line in results["metrics"][1:]]
+    return Measurement(_intervals(results["ends"]), results.get("peak_bytes", peak), phases)
 
 
 def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
@@ -93,13 +102,18 @@ def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
         peak = _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings)
         times = [float(line) for line in clock.read_text().splitlines()]
         log = next((folder / "out").rglob("logging.jsonl")).read_text().splitlines()
-    _require_length(json.loads(log[0])["completions/mean_length"], workload)
-    return Measurement(median(end - start for start, end in pairwise(times)), peak)
+    lengths = [json.loads(line)["completions/mean_length"] for line in log[: len(times)]]
+    _require_length(lengths, workload)
+    return Measurement(_intervals(times), peak, [])
 
 
-def _require_length(tokens: float, workload: Workload) -> None:
-    if tokens != workload.new_tokens:
-        raise SystemExit(f"Replies had {tokens} tokens on average, not {workload.new_tokens}.")
+def _intervals(times: list[float]) -> list[float]:
+    return [end - start for start, end in pairwise(times)]
+
+
+def _require_length(means: list[float], workload: Workload) -> None:
+    if set(means) != {workload.new_tokens}:
+        raise SystemExit(f"Replies had {means} tokens on average, not {workload.new_tokens}.")
 
 
 def _run(command: list[str], folder: Path, settings: dict[str, str]) -> int:
