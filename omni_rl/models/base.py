@@ -255,11 +255,17 @@ class Model(ABC):
     @cached_property
     def files(self) -> TensorFiles:
         """The base model's tensors. The first use fetches them."""
-        if not any(self.folder.glob("*.safetensors")) or not TensorFiles.complete(self.folder):
+        name = self.options.path
+        if name and not Path(name).expanduser().exists() and not TensorFiles.complete(self.folder):
             # spk_dict.pt is never read, but the full Qwen2.5-Omni class needs it in an export.
             patterns = ("*.safetensors", "spk_dict.pt")
             # A snapshot's folder is named after its commit, and the Hub's `main` may have moved.
-            locate(self.options.path or str(self.folder), "model", patterns, self.folder.name)
+            locate(name, "model", patterns, revision := self.folder.name)
+            if not TensorFiles.complete(self.folder):
+                raise UserError(
+                    f"model.path={name}: neither the cache nor the Hub gave its .safetensors "
+                    f"files.\nFetch them first: hf download {name} --revision {revision}"
+                )
         return TensorFiles(self.folder)
 
     def empty_module(self) -> Any:
