@@ -37,14 +37,19 @@ def preflight(options: TrainOptions, parts: Parts, step: int) -> None:
     """Raise `PreflightError` unless `step`'s weights pass."""
     if prompts := _probe_prompts(parts.feed):
         parts.publish(step)
-        tolerance = options.run.preflight_tolerance or default_tolerance(parts.model)
+        remote = options.cluster.is_remote
+        tolerance = options.run.preflight_tolerance or default_tolerance(parts.model, remote)
         temperature = options.sampler.temperature
         _judge(parts.loop.run(_probe(parts.model, parts.workers, prompts, temperature)), tolerance)
 
 
-def default_tolerance(model: Model) -> float:
+def default_tolerance(model: Model, remote: bool = False) -> float:
     """Nats per token. In bf16, engines round differently, which also flips experts' routing."""
-    if model.dtype.itemsize == 4:
+    if remote and model.options.dtype == "auto":  # the workers may have GPUs that the driver lacks
+        in_fp32 = model.options.device == "cpu"
+    else:
+        in_fp32 = model.dtype.itemsize == 4
+    if in_fp32:
         return 1e-3
     return 0.15 if model.expert_count else 0.05
 

@@ -14,6 +14,7 @@ from omni_rl import Example, OptimOptions, Prompt, Splits
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.data.sounds import SoundsOptions
+from omni_rl.engine.preflight import default_tolerance
 from omni_rl.engine.splits import open_splits
 from omni_rl.engine.updates import learning_rate
 from omni_rl.learners.torch_learner import TorchLearner
@@ -258,3 +259,17 @@ def test_schedules(schedule, expected):
 def test_training_without_any_reward_is_refused(model, tmp_path, capsys):
     train(model, tmp_path, "run.steps=1", "reward=[]", status=2)
     assert "gives no reward" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        ("auto", "auto", 0.05),
+        ("cuda", "auto", 0.05),
+        ("cpu", "auto", 1e-3),
+        ("cuda", "float32", 1e-3),
+    ],
+)
+def test_a_joined_cluster_s_tolerance_is_not_the_driver_s(tiny, device, dtype, tolerance):
+    model = tiny("qwen2_5_omni", device=device, dtype=dtype)
+    assert default_tolerance(model, remote=True) == tolerance
