@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import logging
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from omni_rl.engine.episodes import Episodes, together
 from omni_rl.engine.eval_folder import ReplyLog, claim, with_folder
 from omni_rl.engine.eval_options import EvalOptions
 from omni_rl.engine.eval_rows import select_rows
+from omni_rl.engine.event_loop import open_event_loop
 from omni_rl.engine.report import write_report
 from omni_rl.engine.score_text import describe
 from omni_rl.engine.scorecard import Answered, Reply, Scorecard, without_media, write_json
@@ -49,7 +49,7 @@ def evaluate(options: EvalOptions) -> dict[str, Any]:
         log.info("Evaluating %d rows (split %s) into %s", len(tasks), split, folder)
         if replies.replies:
             log.info("%d replies from an earlier start are kept.", len(replies.replies))
-        with asyncio.Runner() as loop, ExitStack() as stack:
+        with open_event_loop() as loop, ExitStack() as stack:
             subject = open_subject(options, tasks, stack)
             stack.callback(lambda: loop.run(subject.chat.close()))
             episodes = Episodes(options.env.build(), subject.chat)

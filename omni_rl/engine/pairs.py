@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
 from collections import Counter
@@ -19,6 +18,7 @@ from omni_rl.core.types import SAMPLE_RATE, Group, Media, Message, SamplingParam
 from omni_rl.engine.bad_rows import skip_or_raise
 from omni_rl.engine.episodes import Episodes
 from omni_rl.engine.eval_options import PairsOptions
+from omni_rl.engine.event_loop import open_event_loop
 from omni_rl.engine.splits import cap, open_splits
 from omni_rl.engine.subjects import Subject, open_subject
 from omni_rl.engine.ticker import Ticker
@@ -44,7 +44,7 @@ def write_pairs(options: PairsOptions) -> None:
     to.parent.mkdir(parents=True, exist_ok=True)
     partial = to.with_suffix(".partial.jsonl")  # whole lines, so it is of use after a stop
     counts: Counter[str] = Counter()
-    with asyncio.Runner() as loop, ExitStack() as stack:
+    with open_event_loop() as loop, ExitStack() as stack:
         subject = open_subject(options, tasks, stack)
         stack.callback(lambda: loop.run(subject.chat.close()))
         episodes = Episodes(SingleTurn(), subject.chat)

@@ -12,6 +12,7 @@ from omni_rl.core.options import LearnerSetup, LocalSamplerOptions
 from omni_rl.core.protocols import Algo, Loss, Workers
 from omni_rl.core.types import Splits
 from omni_rl.engine.episodes import Episodes
+from omni_rl.engine.event_loop import open_event_loop
 from omni_rl.engine.feed import Feed, Rows
 from omni_rl.engine.options import TrainOptions
 from omni_rl.engine.policies import TokenChat
@@ -43,7 +44,7 @@ def build_parts(options: TrainOptions, splits: Splits, model: Model, stack: Exit
     }
     algo = options.algo.build()
     loss = options.loss.build(options.algo.kl_in_loss)
-    loop = stack.enter_context(asyncio.Runner())
+    loop = stack.enter_context(open_event_loop())
     env = options.env.build()
     stack.callback(lambda: loop.run(env.close()))
 
