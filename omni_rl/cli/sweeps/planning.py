@@ -20,7 +20,8 @@ from omni_rl.engine.checkpoints import is_checkpoint
 from omni_rl.engine.eval_folder import with_folder
 from omni_rl.engine.options import TrainOptions
 from omni_rl.engine.resources import check_memory, check_resources
-from omni_rl.engine.resume import changes, pinned
+from omni_rl.engine.resume import pinned
+from omni_rl.engine.saved_config import refuse_changes
 
 _RESULTS = ("metrics.jsonl", "replies.jsonl")  # of `train` and of `eval`
 
@@ -62,12 +63,9 @@ def refuse_other_work(points: Sequence[Point], queued: Collection[int]) -> None:
         elif _has_results(point.folder):
             with suppress(OSError, yaml.YAMLError):  # the run itself reports a damaged folder
                 saved = yaml.safe_load((point.folder / "config.yaml").read_bytes())
-        if isinstance(saved, dict) and (changed := list(changes(saved, point.options()))):
-            lines = "".join(f"\n  {line}" for line in changed)
-            raise UserError(
-                f"{point.title}: {point.folder} holds a run with other options:{lines}\n"
-                "Put them back to resume, or give a new run.dir. Nothing was started."
-            )
+        if isinstance(saved, dict):
+            with about(point):
+                refuse_changes(point.folder, "a run", saved, point.options())
 
 
 def check_inputs(points: Sequence[Point], elsewhere: bool) -> None:
