@@ -15,6 +15,7 @@ import torch
 from benchmarks.step.arithmetic import matmul_rate, step_flops, tokens
 from benchmarks.step.runs import Measurement, run_ours, run_swift
 from benchmarks.step.workload import SIZES, Size, Workload, write_model
+from omni_rl.models.cpu_products import prefers_onednn
 
 _SCALING = {"group": (4, 16, 64), "seconds": (1, 30, 60), "prompts": (32, 80)}
 
@@ -86,6 +87,7 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the comparison is on the CPU
     rate = matmul_rate(size.dtype)
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    device += " with oneDNN" * (not torch.cuda.is_available() and prefers_onednn())
     print(
         f"{device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in a large product"
     )

@@ -7,7 +7,7 @@ from copy import deepcopy
 
 import torch
 
-from benchmarks.step.workload import TEXT_TOKENS, Size, Workload
+from benchmarks.step.workload import Size, Workload
 from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
 
 _PASSES = 5  # forward passes' worth: sampling, the reference, and training at three
@@ -15,8 +15,7 @@ _PASSES = 5  # forward passes' worth: sampling, the reference, and training at t
 
 def tokens(workload: Workload) -> int:
     """In one pass over a step, with each prompt counted once."""
-    prompt = 25 * workload.seconds + TEXT_TOKENS
-    return workload.prompts * (prompt + workload.group * workload.new_tokens)
+    return workload.prompts * (workload.prompt_tokens + workload.group * workload.new_tokens)
 
 
 def step_flops(size: Size, workload: Workload) -> float:

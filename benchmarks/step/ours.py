@@ -48,14 +48,17 @@ def measure(settings: dict[str, Any]) -> dict[str, Any]:
     if not settings["shared"]:
         parts["env"] = UnsharedOptions()
     ends: list[float] = []
+    results: dict[str, Any] = {"ends": ends}
 
-    def note_time(_: object) -> bool:
+    def note_time(trainer: Any) -> bool:
+        if not ends:
+            results["prompt_tokens"] = len(trainer.parts.feed.rows.read(0).prompt)
         ends.append(time.perf_counter())
         return len(ends) == settings["steps"] + 1
 
     folder = train(options.model_copy(update=parts), until=note_time)
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    results: dict[str, Any] = {"ends": ends, "metrics": [json.loads(line) for line in lines]}
+    results["metrics"] = [json.loads(line) for line in lines]
     if torch.cuda.is_available():
         results["peak_bytes"] = torch.cuda.max_memory_allocated()
     return results

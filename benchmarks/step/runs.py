@@ -54,7 +54,8 @@ def run_ours(model: Path, dtype: str, workload: Workload, shared: bool = True) -
         file.write_text(json.dumps({"words": words, "shared": shared, "steps": workload.steps}))
         peak = _run([sys.executable, "-m", "benchmarks.step.ours", str(file)], folder, {})
         results = json.loads(file.read_text())
-    _require_length([line["response/tokens"] for line in results["metrics"]], workload)
+    lengths = [line["response/tokens"] for line in results["metrics"]]
+    _require_lengths(results["prompt_tokens"], lengths, workload)
     phases = [[line[name] for name in _PHASES] for line in results["metrics"][1:]]
     return Measurement(_intervals(results["ends"]), results.get("peak_bytes", peak), phases)
 
@@ -100,10 +101,10 @@ def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
         settings = {"STEP_CLOCK": str(clock), "ENABLE_AUDIO_OUTPUT": "0"}
         settings["MODELSCOPE_CACHE"] = str(folder / "cache")
         peak = _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings)
-        times = [float(line) for line in clock.read_text().splitlines()]
+        prompt_tokens, *times = map(float, clock.read_text().splitlines())
         log = next((folder / "out").rglob("logging.jsonl")).read_text().splitlines()
     lengths = [json.loads(line)["completions/mean_length"] for line in log[: len(times)]]
-    _require_length(lengths, workload)
+    _require_lengths(prompt_tokens, lengths, workload)
     return Measurement(_intervals(times), peak, [])
 
 
@@ -111,9 +112,12 @@ def _intervals(times: list[float]) -> list[float]:
     return [end - start for start, end in pairwise(times)]
 
 
-def _require_length(means: list[float], workload: Workload) -> None:
-    if set(means) != {workload.new_tokens}:
-        raise SystemExit(f"Replies had {means} tokens on average, not {workload.new_tokens}.")
+def _require_lengths(prompt: float, replies: list[float], workload: Workload) -> None:
+    """`replies` has each step's mean."""
+    if prompt != workload.prompt_tokens or set(replies) != {workload.new_tokens}:
+        raise SystemExit(
+            f"A prompt of {prompt} tokens and replies of {replies} are not {workload}."
+        )
 
 
 def _run(command: list[str], folder: Path, settings: dict[str, str]) -> int:

@@ -46,6 +46,10 @@ class Workload:
     seconds: int = 10
     steps: int = 4  # timed, after one more that warms up
 
+    @property
+    def prompt_tokens(self) -> int:
+        return 25 * self.seconds + TEXT_TOKENS
+
 
 TEXT_TOKENS = 95  # with 10 s of audio, a prompt of 345
 # ms-swift's template spells these as the real Qwen2.5-Omni does.
@@ -118,7 +122,8 @@ def write_rows(file: Path, workload: Workload) -> Path:
     """ms-swift's row format, which `data=chat` reads too. No clip comes twice."""
     generator = np.random.default_rng(0)
     with file.open("w") as rows:
-        for number in range(workload.prompts * (workload.steps + 1)):
+        # For the warm-up, and for what the last step reads ahead.
+        for number in range(workload.prompts * (workload.steps + 2)):
             clip = file.with_name(f"{number}.wav")
             clip.write_bytes(
                 wav_bytes(generator.uniform(-0.5, 0.5, workload.seconds * SAMPLE_RATE))
