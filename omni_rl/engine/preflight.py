@@ -134,7 +134,9 @@ def _judge(probe: _Probe, tolerance: float) -> None:
             "tokens, audio or weights. If rounding alone can explain it, raise the tolerance."
         )
     if has_sound and not (response := _response(probe)) > _LEAST_RESPONSE:
-        if effect.mean() > _FAINT * tolerance:
+        # The learner's rounding alone makes an effect as large as the sampler's nearer gap.
+        rounding = min(gap, np.abs(probe.silent - probe.sampled)[probe.with_sound].mean())
+        if effect.mean() > max(_FAINT * tolerance, 2 * rounding):
             raise _deaf("sampler", f"show {response:.0%} of silence's effect on the learner's")
         log.warning("Preflight: the audio matters too little to tell whether the sampler hears it.")
     moves = f"silencing the audio moves them by {effect.mean():.2g}"

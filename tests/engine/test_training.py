@@ -14,7 +14,7 @@ from omni_rl import Example, OptimOptions, Prompt, Splits
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.data.sounds import SoundsOptions
-from omni_rl.engine.preflight import default_tolerance
+from omni_rl.engine.preflight import _judge, _Probe, default_tolerance
 from omni_rl.engine.splits import open_splits
 from omni_rl.engine.updates import learning_rate
 from omni_rl.learners.torch_learner import TorchLearner
@@ -158,6 +158,12 @@ def test_an_effect_of_audio_that_rounding_hides_is_a_warning(model, tmp_path, mo
     more = ("run.preflight_tolerance=99", "data.validation_size=0", "run.export=false")
     train(model, tmp_path, "algo=sft", "run.steps=1", *more)
     assert "too little to tell whether the sampler hears" in capsys.readouterr().err
+
+
+def test_the_rounding_of_a_bf16_learner_does_not_pass_for_a_deaf_sampler(caplog):
+    sampled, heard, silent = np.random.default_rng(0).normal(-3, 0.06, (3, 128))
+    _judge(_Probe(sampled, np.arange(128) < 64, heard, heard, silent, False), tolerance=0.15)
+    assert "too little to tell whether the sampler hears" in caplog.text
 
 
 def test_a_model_that_wants_to_say_media_markers_survives_its_step(model, tmp_path):
