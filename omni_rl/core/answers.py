@@ -40,13 +40,13 @@ def alnum(text: str) -> str:
 def is_correct(task: Task, response: str) -> bool:
     """The strict `exact_alnum` rule: the answer span equals the gold in letters and digits.
 
-    Multiple choice needs the tags. An open question without them is judged on the whole reply.
+    Multiple choice needs the tags. An open question without them is judged on all but its thinking.
     """
     given = tagged_span(response, "answer")
     if given is None:
         if task.options:
             return False
-        given = response
+        given = without_thinking(response)
     if gold := alnum(task.answer):
         return alnum(given) == gold
     # A gold answer made of symbols would otherwise equal an empty reply.

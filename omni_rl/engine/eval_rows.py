@@ -29,7 +29,8 @@ def select_rows(data: DataOptions, split: str, strict: bool) -> tuple[str, Seque
                 f"eval.split={split} does not name a set of data={data.plugin}. "
                 + did_you_mean(split, [*built.validation, "train"])
             )
-        if not data.validation_size:
+        # A recipe's `validation_size` must not turn a benchmark's score into a sample's.
+        if not data.validation_size or data.headline_rule == "official":
             return split, screen(data, built.validation[split], strict)
         alone = Splits((), {split: built.validation[split]})
         return split, _not_empty(split, divide(data, alone, strict).validation[split])

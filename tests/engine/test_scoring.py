@@ -4,6 +4,7 @@ from statistics import fmean
 
 import pytest
 
+from omni_rl.config import compose
 from omni_rl.core.errors import UserError
 from omni_rl.data.benchmarks import MmarOptions, MmauOptions
 from omni_rl.data.mcq import McqOptions
@@ -98,6 +99,12 @@ def test_score_never_replaces_a_models_predictions(tmp_path):
 def test_which_rows_are_scored(tmp_path, options, split, expected):
     name, tasks = select_rows(questions(tmp_path, 20, **options), split, strict=False)
     assert (name, len(tasks)) == expected
+
+
+def test_a_recipe_s_validation_size_does_not_shorten_a_benchmark(tmp_path):
+    path = questions(tmp_path, 40).path
+    data = compose("eval", ["recipe=avqa_3b", "data=mmau", f"data.path={path}"]).data
+    assert data.validation_size == 32 and len(select_rows(data, "auto", strict=False)[1]) == 40
 
 
 @pytest.mark.parametrize(("correct", "total"), [(81, 263), (0, 20), (1, 29), (29, 29)])

@@ -48,6 +48,7 @@ def test_a_row_without_gold_is_an_error_and_not_a_zero():
 
 def test_an_open_question_needs_no_tags():
     assert is_correct(Task("t", (), "Paris"), "paris.")
+    assert is_correct(Task("t", (), "Paris"), "<think>Not Rome.</think>Paris")
     assert not is_correct(Task("t", (), "Paris"), "Paris or Rome")
 
 
