@@ -20,9 +20,10 @@ def locate(
     kind: Literal["model", "dataset"],
     patterns: Sequence[str] | None = None,
     revision: str | None = None,
+    option: str | None = None,
 ) -> Path:
     """The path of `name`. For a Hub id, files matching `patterns` are fetched unless cached."""
-    option = "model.path" if kind == "model" else "data.path"
+    option = option or ("model.path" if kind == "model" else "data.path")
     local = Path(name).expanduser()
     if local.exists():
         return local.resolve()
@@ -51,9 +52,10 @@ def locate(
     try:
         cached = snapshot(cached_only=True)
     except Exception:
+        at = f" --revision {revision}" if revision else ""
         raise UserError(
             f"{option}={name} is not a local path, and the Hub did not give it: {cause}\n"
-            f"Check the name, or fetch it first: hf download {name} --repo-type {kind}"
+            f"Check the name, or fetch it first: hf download {name} --repo-type {kind}{at}"
         ) from None
     log.warning("The Hub did not give %s (%s); using the cached copy.", name, cause)
     return cached

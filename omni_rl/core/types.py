@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
+Kind: TypeAlias = Literal["audio", "image", "video"]
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Status: TypeAlias = Literal["done", "truncated", "failed"]
 
@@ -32,7 +33,7 @@ class Media:
     """A reference to a clip or picture. Nothing is decoded until a step needs it."""
 
     source: Path | bytes | Waveform = field(repr=False)  # bytes are an encoded file
-    kind: Literal["audio", "image", "video"] = "audio"
+    kind: Kind = "audio"
     start: float = 0.0  # seconds
     end: float | None = None  # seconds; None is the end of the clip
     silenced: bool = False  # the control: zeros of the same length, in place of the sound

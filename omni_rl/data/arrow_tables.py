@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.data.json_cells import MAX_NESTING
 from omni_rl.data.rows import Row, Table
-from omni_rl.data.text_tables import MAX_NESTING
 
 
 def read_arrow_table(path: Path, name: str, folders: tuple[Path, ...]) -> Table:

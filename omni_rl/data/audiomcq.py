@@ -12,7 +12,7 @@ import numpy as np
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Task
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.mcq import AnswerFormatOption, McqOptions
 from omni_rl.data.rows import Row, Table, column_key
 from omni_rl.data.table_data import RowParser
 
@@ -26,8 +26,7 @@ class AudioMcqOptions(McqOptions):
 
     path: str | None = "Harland/AudioMCQ-StrongAC-GeminiCoT"
     """A Hub id, a snapshot's folder, or its data.jsonl."""
-    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "text"
-    """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
+    answer_format: AnswerFormatOption = "text"
     audio_contribution: Literal["strong", "weak", "any"] = "strong"
     """The rows to keep, if the set has an `audio-contribution` column."""
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Literal
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.data.choices import clean_options
-from omni_rl.data.mcq import Layout, McqOptions
+from omni_rl.data.mcq import AnswerFormatOption, Layout, McqOptions
 from omni_rl.data.rows import Row, Table
 
 
@@ -16,8 +15,7 @@ class AvqaOptions(McqOptions):
 
     path: str | None = "gijs/avqa-processed"
     """A Hub id or a folder."""
-    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "letter"
-    """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
+    answer_format: AnswerFormatOption = "letter"
     scan_rows: bool = False
     """Read every row at the start. The rows hold the audio, so that reads about 40 GB."""
 

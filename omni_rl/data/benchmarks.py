@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 from omni_rl.core.types import Splits
 from omni_rl.data.choices import AnswerFormat
-from omni_rl.data.mcq import USUAL_COLUMNS, McqOptions
+from omni_rl.data.mcq import USUAL_COLUMNS, AnswerFormatOption, McqOptions
 from omni_rl.data.rows import Row, Table
 
 
 class BenchmarkOptions(McqOptions):
     """Has no rows to train on, and takes each row as its official scorer does."""
 
-    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "text"
-    """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
+    answer_format: AnswerFormatOption = "text"
 
     headline_rule = "official"
 

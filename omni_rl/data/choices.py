@@ -11,8 +11,8 @@ from string import ascii_uppercase
 from typing import Any, Literal, TypeAlias
 
 from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.data.json_cells import parse_json
 from omni_rl.data.rows import brief, cell_text, column_key
-from omni_rl.data.text_tables import parse_json
 
 AnswerFormat: TypeAlias = Literal["text", "letter", "index0", "index1"]
 

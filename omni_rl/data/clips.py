@@ -8,15 +8,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.core.types import Media, Waveform
+from omni_rl.core.types import Kind, Media, Waveform
+from omni_rl.data.json_cells import parse_json
 from omni_rl.data.rows import Row, brief, is_blank
-
-Kind: TypeAlias = Literal["audio", "image", "video"]
 
 _RATE_KEYS = ("sampling_rate", "sample_rate", "rate", "sr")
 _MAX_CHANNELS = 64
@@ -25,6 +24,8 @@ _MAX_PATH_CHARS = 4096
 
 def read_clips(cell: Any, row: Row, kind: Kind = "audio") -> list[Media]:
     """The clips of a cell that holds none, one, or a list of them."""
+    if isinstance(cell, str) and cell.startswith('["'):  # as a CSV file holds a list
+        cell = parse_json(cell)
     if is_blank(cell) or cell == []:
         return []
     several = isinstance(cell, list) and isinstance(cell[0], str | bytes | dict)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from omni_rl.core.options import Options
-from omni_rl.core.types import Media, Message
+from omni_rl.core.types import Kind, Media, Message
 from omni_rl.data import mcq
-from omni_rl.data.clips import Kind
 from omni_rl.data.messages import read_messages
 from omni_rl.data.rows import Row, Table
 from omni_rl.data.table_data import TableDataOptions
-
-_KINDS: tuple[Kind, ...] = ("audio", "image", "video")
 
 
 class ConversationColumns(Options):
@@ -61,7 +58,7 @@ class ConversationOptions(TableDataOptions):
         self, cell: Any, row: Row, found: Mapping[str, str | None]
     ) -> tuple[Message, ...]:
         """The messages in `cell`, with the row's media and system prompt."""
-        messages = read_messages(cell, row, {kind: found[kind] for kind in _KINDS})
+        messages = read_messages(cell, row, {kind: found[kind] for kind in get_args(Kind)})
         if (system := row.text("system")) and messages[0].role != "system":
             messages = (Message("system", (system,)), *messages)
         return tuple(replace(m, parts=tuple(map(self._with_sound, m.parts))) for m in messages)

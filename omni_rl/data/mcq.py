@@ -20,6 +20,7 @@ from omni_rl.data.rows import Row, Table, brief
 from omni_rl.data.table_data import RowParser, TableDataOptions
 
 # For each role, its usual column names by rank.
+AnswerFormatOption = Literal["auto", AnswerFormat]
 USUAL_COLUMNS = {
     "id": ["id", "question_id qid uid uuid"],
     "audio": [
@@ -71,7 +72,7 @@ class McqOptions(TableDataOptions, QuestionOptions):
     """Your own multiple-choice questions: CSV, TSV, JSON, JSON Lines, Parquet or a Hub set."""
 
     columns: McqColumns = McqColumns()
-    answer_format: Literal["auto", "text", "letter", "index0", "index1"] = "auto"
+    answer_format: AnswerFormatOption = "auto"
     """How the answer names an option. In `index0` the first is 0; in `index1` it is 1."""
     option_separator: Annotated[str, Field(min_length=1)] = "|"
     """Between the options, when one cell holds them as plain text."""

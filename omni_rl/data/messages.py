@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.core.types import Media, Message, Role
-from omni_rl.data.clips import Kind, decode_base64, read_clip, read_clips
+from omni_rl.core.types import Kind, Media, Message, Role
+from omni_rl.data.clips import decode_base64, read_clip, read_clips
+from omni_rl.data.json_cells import parse_json
 from omni_rl.data.rows import Row, brief, cell_text
-from omni_rl.data.text_tables import parse_json
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -37,7 +37,7 @@ def read_messages(cell: Any, row: Row, media: Mapping[Kind, str | None]) -> tupl
         cell = [{"role": "user", "content": cell}]
     if not isinstance(cell, list) or not cell:
         raise BadRowError(f"the messages must be a list, not {brief(repr(cell))}.")
-    given = {kind: read_clips(_cell(row, column), row, kind) for kind, column in media.items()}
+    given = {kind: read_clips(row.get(column), row, kind) for kind, column in media.items()}
     waiting = {kind: deque(clips) for kind, clips in given.items()}
     messages = [_message(item, row, waiting) for item in cell]
     first_user = next((i for i, message in enumerate(messages) if message.role == "user"), None)
@@ -76,11 +76,6 @@ def reply_text(message: Message) -> str:
     if message.role != "assistant" or message.media:
         raise BadRowError("the reply must be an assistant message of text alone.")
     return message.text
-
-
-def _cell(row: Row, column: str | None) -> Any:
-    cell = row.get(column)
-    return parse_json(cell) if isinstance(cell, str) and cell.startswith('["') else cell
 
 
 def _message(item: Any, row: Row, waiting: Mapping[Kind, deque[Media]]) -> Message:

@@ -78,8 +78,9 @@ class TableDataOptions(DataOptions):
             if label in sets:
                 raise UserError(f"The data has a set named {label}. Rename data.validation_sets'.")
             root, files = self.find_splits(path)
-            split = files[self.pick_validation(files, required=True) or "train"]
-            sets[label] = self.tasks(self.open(split, root), f"{label}-")
+            # `validation_split` is no demand on a set that has just one.
+            split = self.pick_validation(files, required=True) if len(files) > 1 else None
+            sets[label] = self.tasks(self.open(files[split or min(files)], root), f"{label}-")
         return Splits(train, sets)
 
     def locate(self, path: str | None) -> Path:
@@ -88,7 +89,11 @@ class TableDataOptions(DataOptions):
         # Not resolved: a file in the Hub's cache is a link to a blob with no suffix or neighbours.
         if (local := Path(path).expanduser()).is_file():
             return local.parent.resolve() / local.name
-        folder = locate(path, "dataset", [f"{self.subset}/*"] if self.subset else None)
+        keys = {self.validation_path: "validation_path", self.path: "path"}
+        option = f"data.{keys.get(path, 'validation_sets')}"
+        folder = locate(
+            path, "dataset", [f"{self.subset}/*"] if self.subset else None, option=option
+        )
         if self.subset and not (folder := folder / self.subset).exists():
             raise UserError(f"data.subset={self.subset}, but {path} has no such folder.")
         return folder

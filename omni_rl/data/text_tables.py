@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.data.json_cells import parse_json
 from omni_rl.data.rows import Row, Table, column_key
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_ROW_CHARS = 32_000_000
-MAX_NESTING = 32
 MAX_JSON_BYTES = 256_000_000  # a JSON array is parsed whole; JSON Lines has no limit
 _END = "\uffff"  # not a character, so no text holds it
+_FAULT = "\0fault"  # the key under which a spooled record holds its fault
 _HEADER_LINES = 20  # title rows may stand above the header
 
 # A row's number in its file, and its JSON text or the reason that it has none.
@@ -73,40 +74,6 @@ def spool(records: Iterable[Record], name: str, folders: tuple[Path, ...]) -> Ta
     if table.length and not columns:
         read(0)  # no row is good, and the first says why
     return replace(table, columns=columns)
-
-
-def parse_json(text: str) -> Any:
-    """JSON within the limit on nesting and with no key given twice."""
-    too_deep = BadRowError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise BadRowError(f"it is not valid JSON: {error}.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _nests_past(value, MAX_NESTING):
-        raise too_deep
-    return value
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values and values[key] != value:
-            raise ValueError(f"the key {key!r} has two values")
-        values[key] = value
-    return values
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
-_FAULT = "\0fault"  # the key under which a spooled record holds its fault
-
-
-def _nests_past(value: Any, levels: int) -> bool:
-    if not isinstance(value, list | dict):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_nests_past(child, levels - 1) for child in children)
 
 
 def _parse_object(text: str) -> dict[str, Any]:

@@ -311,3 +311,25 @@ def test_any_value_in_any_cell_is_a_task_or_a_named_bad_row(column, value):
                 assert options.build().train[0].messages
             except BadRowError as error:
                 assert str(error).startswith("q.jsonl, row 1: ")
+
+
+def test_a_csv_cell_may_list_clips(tmp_path):
+    table = tmp_path / "q.csv"
+    table.write_text('audio,question,A,B,answer\n"[""a.wav"", ""b.wav""]",Which?,dog,cat,B\n')
+    (task,) = read(table)
+    assert [clip.source.name for clip in task.messages[-1].media] == ["a.wav", "b.wav"]
+
+
+def test_a_further_validation_set_needs_no_splits_and_is_named_when_absent(tmp_path):
+    (tmp_path / "set").mkdir()
+    for name in ("set/train.csv", "set/test.csv", "near.csv"):
+        (tmp_path / name).write_text(CLEAN, encoding="utf-8")
+    options = McqOptions(
+        path=str(tmp_path / "set"),
+        validation_split="test",
+        validation_sets={"near": str(tmp_path / "near.csv")},
+    )
+    assert list(options.build().validation) == ["test", "near"]
+    (tmp_path / "near.csv").unlink()
+    with pytest.raises(UserError, match=r"data\.validation_sets=.*does not exist"):
+        options.build()
