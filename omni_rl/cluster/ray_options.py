@@ -65,16 +65,19 @@ class RayClusterOptions(ClusterOptions):
     def is_remote(self) -> bool:
         return self.joined_address is not None
 
+    def require_installed(self) -> None:
+        require_extra("ray", "ray")
+
     def build(
         self, learner: LearnerOptions, sampler: LocalSamplerOptions, setup: LearnerSetup
     ) -> Workers:
-        require_extra("ray", "ray")
+        self.require_installed()
         from omni_rl.cluster.ray_workers import start_workers
 
         return start_workers(self, learner, sampler, setup)
 
     def build_sampler(self, sampler: LocalSamplerOptions, model: Model) -> Sampler:
-        require_extra("ray", "ray")
+        self.require_installed()
         from omni_rl.cluster.ray_workers import start_sampler
 
         return start_sampler(self, sampler, model)

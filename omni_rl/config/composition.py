@@ -13,9 +13,18 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from omni_rl.config.commands import COMMANDS, find_command
-from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection, flatten
+from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection
 from omni_rl.config.registry import load_plugin
-from omni_rl.config.schema import Key, Option, Parts, find_option, groups_of, known_options
+from omni_rl.config.schema import (
+    Key,
+    Option,
+    Parts,
+    find_option,
+    flatten,
+    groups_of,
+    known_options,
+    nest,
+)
 from omni_rl.config.validation import validate
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean
@@ -214,18 +223,6 @@ def _plugin_name(selection: Selection, at: Key) -> str:
             return str(layer.values[*at, "plugin"])
     name = at[1] if len(at) > 1 else selection.choices[at[0]][0]
     raise UserError(f"The preset {at[0]}/{name}.yaml must name what it extends: `plugin: NAME`.")
-
-
-def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        node = tree
-        for step in key[:-1]:
-            if not isinstance(node.get(step), dict):
-                node[step] = {}
-            node = node[step]
-        node[key[-1]] = value.copy() if isinstance(value, dict) else value
-    return tree
 
 
 def _dig(tree: Any, key: Key) -> Any:

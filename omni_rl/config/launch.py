@@ -11,10 +11,9 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from omni_rl.config.composition import nest
 from omni_rl.config.launchers import LAUNCHERS, Launcher, SlurmLauncher
-from omni_rl.config.presets import Presets, flatten
-from omni_rl.config.schema import Key, find_option, options_of
+from omni_rl.config.presets import Presets
+from omni_rl.config.schema import Key, find_option, flatten, nest, options_of
 from omni_rl.config.validation import build_options
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean

@@ -30,8 +30,8 @@ class SubmititLauncher(JobLauncher):
     timeout_min: PositiveInt = 60
     """The time limit, in minutes."""
     signal_delay_s: PositiveInt | None = None
-    """Seconds of warning, which must cover a step, a validation and a save; null for a quarter
-    of the time limit, up to 600."""
+    """Seconds of warning, which must cover a step, or 128 rows of a validation, and then a save;
+    null for a quarter of the time limit, up to 600."""
     array_parallelism: PositiveInt = 256
     """The most points of one array that run at once."""
     gpus_per_node: NonNegativeInt | None = None

@@ -22,7 +22,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from omni_rl.config.registry import BASES, entry_points, package_of, plugin_names
-from omni_rl.config.schema import Key
+from omni_rl.config.schema import Key, flatten
 from omni_rl.core.errors import UserError, did_you_mean
 
 Choices: TypeAlias = Mapping[str, tuple[str, ...]]  # by group; one name, except in a list
@@ -144,14 +144,6 @@ class Presets:
             else:
                 for location in spec.submodule_search_locations:
                     yield Path(location), package_of(entry)
-
-
-def flatten(value: Any, at: Key) -> Iterator[tuple[Key, Any]]:
-    if isinstance(value, dict) and value:
-        for name, inner in value.items():
-            yield from flatten(inner, (*at, str(name)))
-    else:
-        yield at, value
 
 
 def _group(config_path: str | None) -> str:

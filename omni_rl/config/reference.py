@@ -31,7 +31,12 @@ def _sections() -> Iterator[str]:
         commands.setdefault(command.options, []).append(name)
     for names in commands.values():
         yield "## Keys of " + ", ".join(f"`{name}`" for name in names)
-        yield _option_table(options_of(COMMANDS[names[0]].options_class))
+        options = list(options_of(COMMANDS[names[0]].options_class))
+        if names == ["demo"]:
+            yield "Those of `train`, with the values in `conf/demo.yaml`, and:"
+            inherited = list(options_of(COMMANDS["train"].options_class))
+            options = [option for option in options if option not in inherited]
+        yield _option_table(options)
 
 
 def _group_section(group: str, presets: Presets) -> Iterator[str]:

@@ -28,10 +28,6 @@ BASES: dict[str, type[options.PluginOptions]] = {
 }
 
 
-class PluginError(UserError):
-    """An installed plugin cannot be used."""
-
-
 def entry_points(group: str) -> list[metadata.EntryPoint]:
     return list(_installed(tuple(sys.path)).select(group=f"omni_rl.{group}"))
 
@@ -54,14 +50,14 @@ def load_plugin(group: str, name: str) -> type[options.PluginOptions]:
         )
     packages = " and ".join(sorted(map(package_of, entries)))
     if len(entries) > 1:
-        raise PluginError(f"{group}={name} is defined by both {packages}. Uninstall one of them.")
+        raise UserError(f"{group}={name} is defined by both {packages}. Uninstall one of them.")
     try:
         plugin: Any = _Driver(entries[0]).driver
         if group == "reward" and inspect.isfunction(plugin):
             plugin = options_for_function(plugin)
         _check_class(plugin, BASES[group])
     except (Exception, SystemExit) as error:
-        raise PluginError(
+        raise UserError(
             f"{group}={name}, from the package {packages}, failed to load {entries[0].value}: "
             f"{type(error).__name__}: {error}"
         ) from error

@@ -92,6 +92,26 @@ def _is_subclass(kind: Any, base: type) -> bool:
     return isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, base)
 
 
+def flatten(value: Any, at: Key) -> Iterator[tuple[Key, Any]]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from flatten(inner, (*at, str(name)))
+    else:
+        yield at, value
+
+
+def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        node = tree
+        for step in key[:-1]:
+            if not isinstance(node.get(step), dict):
+                node[step] = {}
+            node = node[step]
+        node[key[-1]] = value.copy() if isinstance(value, dict) else value
+    return tree
+
+
 def _help(options: type[BaseModel], name: str) -> str:
     """A subclass that only changes a default keeps its base's help."""
     fields = (getattr(cls, "__pydantic_fields__", {}).get(name) for cls in options.__mro__)

@@ -71,6 +71,9 @@ class PluginOptions(Options, ABC):
     # a model's are dropped when its cluster is swapped.
     training_layout: ClassVar[frozenset[str]] = frozenset()
 
+    def require_installed(self) -> None:
+        """Raise `UserError` if a library is missing. Called before any weights are fetched."""
+
 
 class ModelOptions(PluginOptions):
     path: str | None = None
@@ -87,6 +90,8 @@ class ModelOptions(PluginOptions):
     """The same for each pair of a video's frames."""
     video_fps: PositiveFloat = 2.0
     """Frames taken from each second of a video."""
+
+    makes_its_folder: ClassVar[bool] = False  # an absent `path` is then a folder, not a Hub id
 
     @abstractmethod
     def build(self) -> Model:
@@ -299,9 +304,6 @@ class RankedSamplerOptions(LocalSamplerOptions):
     def replica_ranks(self) -> int:
         """Processes that hold one copy of the model between them."""
         return 1
-
-    def require_installed(self) -> None:
-        """Raise `UserError` if a library is missing. Called before any process is started."""
 
     @abstractmethod
     def build_rank(self, model: Model, sleeps: bool) -> SamplerRank:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from omni_rl.engine.options import TrainOptions
-from omni_rl.engine.resources import check_memory, check_resources
+from omni_rl.engine.resources import check_installed, check_memory, check_resources
 
 
 def check(options: TrainOptions) -> None:
     check_resources(options, may_submit=True)
+    check_installed(options, may_submit=True)
     built = options.data.build()  # a missing or ambiguous file is reported before torch loads
 
     from omni_rl.engine.inspection import inspect_data, render_report

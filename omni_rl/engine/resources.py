@@ -1,7 +1,8 @@
-"""Refusing a run that cannot fit or cannot be laid out, before anything large is fetched."""
+"""Refusing a run that lacks a library, room or a valid layout, before anything large is fetched."""
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ from omni_rl.engine.options import TrainOptions
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
+
+log = logging.getLogger(__name__)
 
 # The trained part of the named models, so that they can be judged without asking the Hub.
 KNOWN_SIZES = {
@@ -85,6 +88,19 @@ def check_resources(options: TrainOptions, may_submit: bool = False) -> None:
         _require_room(options, replace(size, frozen=frozen))
 
 
+def check_installed(options: TrainOptions, may_submit: bool = False) -> None:
+    """A Slurm job may bring an environment of its own, so a login node only warns."""
+    parts = [options.cluster, options.sampler, options.learner, options.model, options.data]
+    parts += [options.env, options.algo, options.loss]
+    for part in (*parts, *options.reward.values(), *options.logger.values()):
+        try:
+            part.require_installed()
+        except UserError as error:
+            if not (may_submit and _on_login_node()):
+                raise
+            log.warning("%s", error)
+
+
 def check_memory(options: TrainOptions, model: Model, may_submit: bool = False) -> str:
     """The same, and the layouts, from the model's config. Returns the estimate as text."""
     from omni_rl.models.dimensions import model_size
@@ -104,8 +120,11 @@ def check_memory(options: TrainOptions, model: Model, may_submit: bool = False) 
 
 
 def _runs_elsewhere(options: TrainOptions, may_submit: bool) -> bool:
-    on_login_node = shutil.which("sbatch") is not None and "SLURM_JOB_ID" not in os.environ
-    return options.cluster.is_remote or (may_submit and on_login_node)
+    return options.cluster.is_remote or (may_submit and _on_login_node())
+
+
+def _on_login_node() -> bool:
+    return shutil.which("sbatch") is not None and "SLURM_JOB_ID" not in os.environ
 
 
 def _gpu_sizes(options: TrainOptions) -> list[int]:

@@ -77,8 +77,7 @@ def _absolute(options: HasPath) -> HasPath:
     if options.path is None:
         return options
     path = Path(options.path).expanduser()
-    # A tiny model's folder is made on first use; anything else that is absent is a Hub id.
-    if path.exists() or getattr(options, "makes_its_folder", False):
+    if path.exists() or (isinstance(options, ModelOptions) and options.makes_its_folder):
         # A file in the Hub's cache is a link to a blob that has lost its suffix.
         resolved = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         return options.model_copy(update={"path": str(resolved)})

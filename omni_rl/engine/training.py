@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from omni_rl.core.protocols import RunInfo
 from omni_rl.engine.checkpoints import Checkpoints, Progress
 from omni_rl.engine.options import TrainOptions
-from omni_rl.engine.resources import check_memory, check_resources
+from omni_rl.engine.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.resume import pinned
 from omni_rl.engine.run_folder import claim
 from omni_rl.engine.splits import open_splits
@@ -30,6 +30,7 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
     folder = options.run.dir
     assert folder is not None
     check_resources(options)
+    check_installed(options)
     splits = open_splits(options.data)
     model = options.model.build()
     check_memory(options, model)

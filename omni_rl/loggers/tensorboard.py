@@ -19,8 +19,11 @@ class TensorBoardOptions(LoggerOptions):
     samples: bool = True
     """Record sampled answers and their audio, and not only numbers."""
 
-    def build(self, run: RunInfo) -> Logger:
+    def require_installed(self) -> None:
         require_extra("tensorboard", "tensorboard")
+
+    def build(self, run: RunInfo) -> Logger:
+        self.require_installed()
         return TensorBoardLogger(run, self.samples)
 
 

@@ -36,8 +36,11 @@ class WandbOptions(LoggerOptions):
     timeout: PositiveFloat = 60.0
     """Seconds to wait for the service, at the start and at the end."""
 
-    def build(self, run: RunInfo) -> Logger:
+    def require_installed(self) -> None:
         require_extra("wandb", "wandb")
+
+    def build(self, run: RunInfo) -> Logger:
+        self.require_installed()
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         # A short run may have to wait out both the start and the end.
         return BackgroundLogger(lambda: WandbLogger(self, run), timeout=2 * self.timeout + 5)

@@ -79,7 +79,10 @@ class Encoded:
 
 
 class Model(ABC):
-    """A model's config, tokenizer and media handling. It pickles as its options and folder."""
+    """A model's config, tokenizer and media handling.
+
+    Another process makes its own as `type(self)(options, folder)`, so keep that signature.
+    """
 
     name_prefix = ""  # what the files put before the network's parameter names
     placeholders: Mapping[str, int] = {}  # by kind of media
@@ -264,7 +267,8 @@ class Model(ABC):
             if not TensorFiles.complete(self.folder):
                 raise UserError(
                     f"model.path={name}: neither the cache nor the Hub gave its .safetensors "
-                    f"files.\nFetch them first: hf download {name} --revision {revision}"
+                    f"files, and pickled weights are not loaded.\nFetch them first: "
+                    f"hf download {name} --revision {revision}"
                 )
         return TensorFiles(self.folder)
 
@@ -296,7 +300,13 @@ class Model(ABC):
 
 def _reopen(family: type[Model], options: ModelOptions, folder: Path) -> Model:
     """In another process. Only a machine that lacks the folder asks the Hub again."""
-    return family(options, folder) if folder.is_dir() else options.build()
+    model = family(options, folder) if folder.is_dir() else options.build()
+    if model.folder.name != folder.name:
+        raise UserError(
+            f"model.path={options.path} is at commit {folder.name} for the driver, and at "
+            f"{model.folder.name} for a worker. Give a folder that all machines share."
+        )
+    return model
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch import Tensor
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.options import LoraOptions
 from omni_rl.models.base import Model
-from omni_rl.models.merging import is_adapter, merged
+from omni_rl.models.merging import adapted_name, merged
 from omni_rl.models.tensor_files import write_shard
 
 # Other copies of the base weights would shadow the trained ones.
@@ -76,7 +76,7 @@ def write_adapter(
 def _check_fit(base: Model, trained: Mapping[str, Tensor]) -> None:
     """Every trained tensor must have its place, or the export would quietly be the base model."""
     for name in trained:
-        place = f"{name.rpartition('.lora_')[0]}.weight" if is_adapter(name) else name
+        place = adapted_name(name)
         if place not in base.files:
             raise UserError(f"{base.folder} has no {place}: it is not this run's base model.")
 

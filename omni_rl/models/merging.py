@@ -13,6 +13,11 @@ def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
 
 
+def adapted_name(name: str) -> str:
+    """The weight that an adapter's tensor belongs to. Any other name is its own."""
+    return name.replace(".lora_A.", ".").replace(".lora_B.", ".")
+
+
 def merged(name: str, weight: Tensor, adapters: Mapping[str, Tensor], lora: LoraOptions) -> Tensor:
     """`weight` plus its adapter, if it has one: added in fp32 and rounded once."""
     down, up = (f"{name.removesuffix('.weight')}.lora_{half}.weight" for half in "AB")

@@ -41,7 +41,7 @@ class TinyOmniOptions(ModelOptions):
     """Seeds the weights."""
 
     model_type: ClassVar[str] = "qwen2_5_omni"
-    makes_its_folder: ClassVar[bool] = True
+    makes_its_folder = True
 
     def build(self) -> Model:
         from omni_rl.models.tiny import REVISION, build_tiny

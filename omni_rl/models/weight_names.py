@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omni_rl.core.errors import UserError
 from omni_rl.models.base import Model
+from omni_rl.models.merging import adapted_name
 
 
 def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -19,9 +20,9 @@ def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, T
     stem, _, leaf = name.rpartition(".")
     # Some causal LMs were saved without their outer module's name.
     inner = name.partition(".")[2]
-    if _adapted(name) in model.files:
+    if adapted_name(name) in model.files:
         yield name, tensor
-    elif _adapted(inner) in model.files:
+    elif adapted_name(inner) in model.files:
         yield inner, tensor
     elif stem.endswith(".experts") and f"{stem}.0.down_proj.weight" in model.files:
         kinds = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
@@ -33,7 +34,3 @@ def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, T
             f"The files in {model.folder} do not hold {name} under that name, so training could "
             "not be exported in their layout. This model is not supported."
         )
-
-
-def _adapted(name: str) -> str:
-    return name.replace(".lora_A.", ".").replace(".lora_B.", ".")

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import re
 import shutil
@@ -61,6 +62,22 @@ def test_the_30b_is_refused_without_gpus_before_any_download(
     error = capsys.readouterr().err
     assert "needs 32 GPUs on 4 nodes" in error and "no GPU" in error
     assert "omni-rl demo" in error and "pip install" not in error
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+@pytest.mark.parametrize(
+    "word",
+    ["cluster=ray", "sampler=vllm", "learner=megatron", "logger=wandb", "logger=tensorboard"],
+)
+def test_a_missing_extra_is_named_before_the_data_is_read(command, word, monkeypatch, capsys):
+    extra, find_spec = word.partition("=")[2], importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: None if name == extra else find_spec(name, *rest),
+    )
+    assert main([command, "model=tiny_omni", "data=mcq", "data.path=absent.csv", word]) == 2
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
 
 
 def test_gpus_are_counted_and_measured(machine):

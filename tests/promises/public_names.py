@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from pathlib import Path
+from pkgutil import resolve_name
 
 import omni_rl
 import omni_rl.testing
@@ -13,6 +14,22 @@ from omni_rl.config.registry import BASES, entry_points, load_plugin, package_of
 from omni_rl.config.schema import known_options, options_of
 
 PINNED = Path(__file__).with_suffix(".txt")
+# What the manual and the example plugins import from below the top.
+DOCUMENTED = (
+    "cluster.ray_node.RayNode",
+    "config.compose",
+    "config.restore",
+    "core.hub.locate",
+    "data.clips.read_clips",
+    "data.messages.read_messages",
+    "data.table_data.TableDataOptions",
+    "engine.report.paired_difference",
+    "media.audio.load_audio",
+    "models.base.Encoded",
+    "models.base.Model",
+    "models.base.Prepared",
+    "models.options.METADATA_FILES",
+)
 
 
 def public_names():
@@ -30,12 +47,14 @@ def public_names():
     for module in (omni_rl, omni_rl.testing):
         for name in module.__all__:
             yield f"{module.__name__}.{name}:", *_members(getattr(module, name))
+    for name in DOCUMENTED:
+        yield f"omni_rl.{name}:", *_members(resolve_name(f"omni_rl.{name}"))
 
 
 def _members(value):
     """A class's own public attributes and fields, and its methods' parameters."""
     if inspect.isfunction(value):
-        yield f"({','.join(inspect.signature(value).parameters)})"
+        yield from (f"({at}={name})" for at, name in enumerate(inspect.signature(value).parameters))
     if not inspect.isclass(value) or issubclass(value, Exception):
         return
     if dataclasses.is_dataclass(value):

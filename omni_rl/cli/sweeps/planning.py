@@ -19,7 +19,7 @@ from omni_rl.core.options import ServedSamplerOptions
 from omni_rl.engine.checkpoints import is_checkpoint
 from omni_rl.engine.eval_folder import with_folder
 from omni_rl.engine.options import TrainOptions
-from omni_rl.engine.resources import check_memory, check_resources
+from omni_rl.engine.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.resume import pinned
 from omni_rl.engine.saved_config import refuse_changes
 
@@ -78,6 +78,7 @@ def check_inputs(points: Sequence[Point], elsewhere: bool) -> None:
             is_training = isinstance(options, TrainOptions)
             if is_training:
                 check_resources(options, elsewhere)
+                check_installed(options, elsewhere)
             if (data := options.data.model_dump_json()) not in opened:
                 options.data.build()
                 opened.add(data)

@@ -70,8 +70,11 @@ class NemoGymOptions(EnvOptions):
             )
         return self
 
-    def build(self) -> Env:
+    def require_installed(self) -> None:
         require_extra("agents", "aiohttp")
+
+    def build(self) -> Env:
+        self.require_installed()
         from omni_rl.envs.gym.episode import NemoGym
 
         return NemoGym(self)

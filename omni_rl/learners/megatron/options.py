@@ -77,8 +77,11 @@ class MegatronLearnerOptions(LearnerOptions):
     def memory(self, size: ModelSize, ranks: int, reference: bool) -> Mapping[str, float]:
         return megatron_memory(self, size, ranks, reference)
 
-    def build(self, setup: LearnerSetup) -> Learner:
+    def require_installed(self) -> None:
         require_extra("megatron", "megatron")
+
+    def build(self, setup: LearnerSetup) -> Learner:
+        self.require_installed()
         for message in _HARMLESS_WARNINGS:
             warnings.filterwarnings("ignore", message)
         with warnings.catch_warnings():
