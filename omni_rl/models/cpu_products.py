@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-SMALL_LAYER = 1 << 16  # weights; up to here, preparing oneDNN's kernel costs what it saves
+# Below these, preparing oneDNN's kernel costs what it saves.
+LEAST_WEIGHTS = 1 << 16
+LEAST_PRODUCTS = 1 << 23  # rows times weights
 
 
 @cache
@@ -27,16 +29,25 @@ def prefers_onednn() -> bool:
 
 def route_to_onednn(module: nn.Module) -> None:
     for layer in module.modules():
-        if type(layer) is nn.Linear and layer.weight.numel() > SMALL_LAYER:
+        if type(layer) is nn.Linear and layer.weight.numel() >= LEAST_WEIGHTS:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if inputs.numel() * layer.out_features < LEAST_PRODUCTS:
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
     return _Linear.apply(inputs, layer.weight, layer.bias)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """`gradient.T @ inputs`. oneDNN copies a transposed first factor, so that is the narrower."""
+    if gradient.shape[1] <= inputs.shape[1]:
+        return _product(gradient.T.contiguous(), inputs.T)
+    return _product(inputs.T.contiguous(), gradient.T).T.contiguous()
 
 
 class _Linear(torch.autograd.Function):
@@ -52,7 +63,6 @@ class _Linear(torch.autograd.Function):
         rows = gradient.flatten(0, -2)
         return (
             _product(gradient, weight.T) if of_inputs else None,
-            # oneDNN would first copy the transposed rows, and lose its lead.
-            rows.T @ inputs.flatten(0, -2) if of_weight else None,
+            _weight_gradient(rows, inputs.flatten(0, -2)) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )

@@ -80,15 +80,20 @@ def test_a_frozen_tower_hears_each_clip_once_for_all_passes(
     learner.train_step([example], ProbeLoss(), 1e-3)
     assert len(heard) == 2 * encodings
     np.testing.assert_allclose(found, stock.logprobs(example).detach(), atol=1e-4)
+    silent = replace(example, prompt=model.silenced(example.prompt))
+    assert np.abs(learner.logprobs([silent])[0] - learner.logprobs([example])[0]).max() > 1e-3
 
 
-def test_products_by_onednn_match_transformers(model, stock, monkeypatch):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_products_by_onednn_match_transformers(model, stock, recompute, monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN.")
     monkeypatch.setattr("omni_rl.models.network.prefers_onednn", lambda: True)
-    monkeypatch.setattr("omni_rl.models.cpu_products.SMALL_LAYER", 0)
+    monkeypatch.setattr("omni_rl.models.cpu_products.LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("omni_rl.models.cpu_products.LEAST_PRODUCTS", 0)
     optim = OptimOptions(eps=1e8, weight_decay=0, max_grad_norm=None)
-    learner = TorchLearnerOptions().build(LearnerSetup(model, optim, False, 0))
+    options = TorchLearnerOptions(activation_checkpointing=recompute)
+    learner = options.build(LearnerSetup(model, optim, False, 0))
     examples = cases.examples_of(model, {"": cases.conversations(model)["two clips"]}, (3, 5))
     with torch.profiler.profile() as profile:
         learner.logprobs(examples[:1])
