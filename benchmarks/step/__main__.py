@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.step.arithmetic import matmul_rate, step_flops, tokens
+from benchmarks.step.arithmetic import attention_flops, matmul_rate, step_flops, tokens
 from benchmarks.step.runs import Measurement, run_ours, run_swift
 from benchmarks.step.workload import SIZES, Size, Workload, write_model
 from omni_rl.models.cpu_products import prefers_onednn
@@ -58,15 +58,19 @@ def scale(model: Path, size: Size) -> None:
     usual = Workload(steps=2)
     base = run_ours(model, size.dtype, usual)
 
+    def work(workload: Workload) -> float:
+        return step_flops(size, workload) + attention_flops(size, workload)
+
     def show(name: str, workload: Workload, each: Measurement) -> None:
         print_row(
             name,
             f"{tokens(workload) / tokens(usual):.2f}x",
+            f"{work(workload) / work(usual):.2f}x",
             f"{each.seconds:.2f} s, {each.seconds / base.seconds:.2f}x",
             f"{each.peak_bytes / 1e9:.2f} GB, {each.peak_bytes / base.peak_bytes:.2f}x",
         )
 
-    print_header("Change", "Tokens", "Step", "Peak")
+    print_header("Change", "Tokens", "Arithmetic", "Step", "Peak")
     show("none", usual, base)
     for field, values in _SCALING.items():
         for value in values:

@@ -29,6 +29,13 @@ def step_flops(size: Size, workload: Workload) -> float:
     return 2.0 * products * _PASSES
 
 
+def attention_flops(size: Size, workload: Workload) -> float:
+    """Of the decoder's causal attention, which grows with the square of a prompt's length."""
+    prompt, reply = workload.prompt_tokens, workload.new_tokens
+    pairs = prompt**2 / 2 + workload.group * reply * (prompt + reply / 2)
+    return 4.0 * workload.prompts * pairs * size.width * size.layers * _PASSES
+
+
 def matmul_rate(dtype: str) -> float:
     """FLOP/s in the best of several large products, by the faster of torch's libraries."""
     on_gpu = torch.cuda.is_available()
