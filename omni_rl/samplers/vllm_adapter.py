@@ -9,7 +9,6 @@ from safetensors import safe_open
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
 from omni_rl.models.base import Model
-from omni_rl.models.merging import adapted_name
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
 
@@ -27,7 +26,7 @@ def reserved_rank(model: Model, folder: Path) -> int:
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         names = [name.removeprefix("base_model.model.") for name in sorted(file.keys())]
     for name in names:
-        layer = adapted_name(name)
+        layer = f"{name.rpartition('.lora_')[0]}.weight"
         if not name.startswith(f"{model.name_prefix}model.") or layer not in model.files:
             raise UserError(
                 f"sampler.adapter={folder} holds {name}, which vLLM would ignore: it adapts only "
