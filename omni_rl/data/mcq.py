@@ -19,8 +19,9 @@ from omni_rl.data.questions import QuestionOptions
 from omni_rl.data.rows import Row, Table, brief
 from omni_rl.data.table_data import RowParser, TableDataOptions
 
-# For each role, its usual column names by rank.
 AnswerFormatOption = Literal["auto", AnswerFormat]
+
+# For each role, its usual column names by rank.
 USUAL_COLUMNS = {
     "id": ["id", "question_id qid uid uuid"],
     "audio": [

@@ -22,7 +22,7 @@ class Deadlines:
         self._waiting: set[asyncio.Timeout] = set()
 
     async def call(self, function: Callable[[], float | Awaitable[float]], seconds: float) -> float:
-        """Raises `TimeoutError` after `seconds`, less the time that other calls blocked."""
+        """Raises `TimeoutError` after `seconds`, not counting the time that others blocked."""
         async with asyncio.timeout(seconds) as own:
             self._waiting.add(own)
             stretch = partial(self._stretch, own, seconds)

@@ -13,22 +13,12 @@ from omni_rl.engine.updates import with_logprobs
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.losses.options import DpoLossOptions
 from omni_rl.samplers.options import TorchSamplerOptions
-from omni_rl.testing import FAMILIES, LearnerContract, Stock
+from omni_rl.testing import LearnerContract
 from omni_rl.testing.cases import ask, clip, examples_of, video
 from tests.support.tables import tone
 
 TONE = Media(Waveform(tone(seconds=2), 16_000))
 NOISE = Media(Waveform(np.random.default_rng(0).uniform(-0.5, 0.5, 32_000).astype("f"), 16_000))
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def model(request, tiny):
-    return tiny(request.param)
-
-
-@pytest.fixture(scope="module")
-def stock(model):
-    return Stock(model)
 
 
 @pytest.fixture(scope="module")

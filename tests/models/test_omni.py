@@ -8,18 +8,8 @@ import torch
 from omni_rl import BadRowError, LearnerSetup, Media, OptimOptions, SamplingParams
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.samplers.options import TorchSamplerOptions
-from omni_rl.testing import FAMILIES, LearnerContract, Stock, cases
+from omni_rl.testing import LearnerContract, Stock, cases
 from omni_rl.testing.learner import ProbeLoss, weights_of
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def model(request, tiny):
-    return tiny(request.param)
-
-
-@pytest.fixture(scope="module")
-def stock(model):
-    return Stock(model)
 
 
 def learner_of(model, **options):

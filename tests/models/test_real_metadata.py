@@ -11,7 +11,7 @@ from omni_rl.engine.policies import TokenChat
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.models.options import AutoModelOptions
 from omni_rl.samplers.options import TorchSamplerOptions
-from omni_rl.testing import FAMILIES, LearnerContract, SamplerContract, Stock, cases
+from omni_rl.testing import FAMILIES, LearnerContract, SamplerContract, cases
 from tests.support.shrunk import shrink
 
 
@@ -19,11 +19,6 @@ from tests.support.shrunk import shrink
 def model(request, test_data, tmp_path_factory):
     folder = shrink(test_data, request.param, tmp_path_factory.mktemp("shrunk") / "model")
     return AutoModelOptions(path=str(folder), dtype="float32").build()
-
-
-@pytest.fixture(scope="module")
-def stock(model):
-    return Stock(model)
 
 
 @pytest.fixture(scope="module")
