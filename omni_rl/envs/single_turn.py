@@ -12,6 +12,7 @@ class SingleTurnOptions(EnvOptions):
     """The policy replies once to the task's messages."""
 
     reads_gold = False
+    asks_at_once = True
 
     def build(self) -> Env:
         return SingleTurn()

@@ -24,10 +24,14 @@ class HeapCache:
 
     def __init__(self) -> None:
         self._needed = 0  # resident bytes after the first update since the last trim
+        self._is_first = True
         keep_freed_memory()
 
     def after_update(self) -> None:
         """Batches of changing shapes leave holes that none fits, so the heap keeps growing."""
+        if self._is_first:  # its passes ran without Adam's state, so the next needs more
+            self._is_first = False
+            return
         resident = psutil.Process().memory_info().rss
         self._needed = self._needed or resident
         if resident > _GROWTH * self._needed:

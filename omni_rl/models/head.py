@@ -22,13 +22,14 @@ class Scores:
 
 
 def log_distribution(
-    logits: Tensor, temperatures: Tensor, banned: Sequence[int] | Tensor, sampled: Tensor
+    logits: Tensor, temperatures: Tensor | None, banned: Sequence[int] | Tensor, sampled: Tensor
 ) -> Tensor:
     """Log-probabilities [N, vocabulary] in fp32. Samplers and learners both use this function.
 
-    `banned` tokens are masked in the rows where `sampled` [N] is true.
+    `banned` tokens are masked in the rows where `sampled` [N] is true. Without `temperatures`,
+    which stands for 1, that may change `logits`.
     """
-    scaled = logits.float() / temperatures[:, None]
+    scaled = logits.float() if temperatures is None else logits.float() / temperatures[:, None]
     if len(banned):
         columns = torch.as_tensor(banned, device=logits.device)
         scaled.index_add_(1, columns, (sampled * _BANNED)[:, None].expand(-1, len(banned)))
@@ -43,13 +44,15 @@ def score_targets(
     vocabulary: int,
     banned: Sequence[int] | Tensor,
     entropy: bool = False,
+    is_tempered: bool = True,
 ) -> Scores:
     """Score `targets` from `states` [N, width] in chunks, whose logits backward recomputes."""
     # Uploaded once, since each upload waits for the GPU.
     banned = torch.as_tensor(banned, dtype=torch.long, device=states.device)
 
     def score(states: Tensor, ids: Tensor, temperatures: Tensor, sampled: Tensor) -> Tensor:
-        logprobs = log_distribution(head(states), temperatures, banned, sampled)
+        scales = temperatures if is_tempered else None
+        logprobs = log_distribution(head(states), scales, banned, sampled)
         picked = logprobs.gather(1, ids[:, None])
         if not entropy:
             return picked

@@ -19,6 +19,7 @@ from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import sound_track
 from omni_rl.models.audio_attention import batch_windows
 from omni_rl.models.base import Encoded, Model, Prepared
+from omni_rl.models.norms import fuse_norms
 from omni_rl.models.options import ModelOptions
 from omni_rl.models.vision import Patcher
 
@@ -92,6 +93,7 @@ class Omni(Model):
     def use_packed_attention(self, module: Any) -> None:
         super().use_packed_attention(module)
         batch_windows(module.audio_tower)
+        fuse_norms(module.model)
 
     def decode_media(self, media: Media, max_seconds: float | None) -> Prepared:
         if media.kind == "audio":

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from omni_rl.core.errors import OmniError
 from omni_rl.core.types import Prompt, SamplingParams, Turn
+from omni_rl.models.activations import ActivationCache
 from omni_rl.models.decoding import DecodeLayout, Prefilled, PrefillLayout
 from omni_rl.models.head import log_distribution
 from omni_rl.models.network import Network
 from omni_rl.models.packing import PackedRow, make_row
+from omni_rl.samplers.activation_recorder import ActivationRecorder
 from omni_rl.samplers.route_recorder import RouteRecorder
 
 _PREFILL_TOKENS = 4096  # per pass
@@ -34,6 +36,7 @@ class Generation:
         requests: Sequence[tuple[Prompt, SamplingParams]],
         version: int,
         with_routes: bool = False,
+        cache: ActivationCache | None = None,
     ) -> None:
         self._network, self._requests, self._version = network, requests, version
         model, device = network.model, network.device
@@ -41,6 +44,8 @@ class Generation:
         prompts = {prompt: None for prompt, _ in requests}
         numbers = {prompt: number for number, prompt in enumerate(prompts)}
         owners = [numbers[prompt] for prompt, _ in requests]
+        most_tokens = sum(map(len, prompts)) + sum(each.max_new_tokens for _, each in requests)
+        self._activations = ActivationRecorder(cache, most_tokens) if cache else None
         kept, chunks = Prefilled(), _chunks(list(prompts), model.prompt_size)
         states = torch.cat([self._prefill(chunk, kept) for chunk in chunks])
         self._layout = DecodeLayout(kept, owners)
@@ -63,7 +68,7 @@ class Generation:
         self._rows = list(range(len(requests)))  # the request in each row
         self.live: dict[int, tuple[list[int], list[float]]] = {row: ([], []) for row in self._rows}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> list[tuple[int, Turn]]:
         """Decode a little further, and return the requests that this finished."""
         room = max(self._requests[index][1].max_new_tokens for index in self.live) - self._length
@@ -86,16 +91,21 @@ class Generation:
         """Prefill `prompts` into `kept`. Returns each one's last hidden state, [prompts, width]."""
         network, lengths = self._network, [len(prompt) for prompt in prompts]
         row = make_row(network.model, [(prompt, 0.0) for prompt in prompts], network.device)
-        row = replace(row, routing=self._routes.prefill(prompts) if self._routes else None)
-        states = network.hidden_states(row, PrefillLayout(lengths, network.device, kept))
-        return states[[end - 1 for end in accumulate(lengths)]]
+        row = replace(
+            row,
+            routing=self._routes.prefill(prompts) if self._routes else None,
+            activations=self._activations.prefill(prompts) if self._activations else None,
+            read=torch.tensor([end - 1 for end in accumulate(lengths)], device=network.device),
+        )
+        return network.hidden_states(row, PrefillLayout(lengths, network.device, kept))[row.read]
 
     def _next_tokens(self) -> tuple[Tensor, Tensor]:
         if self._tokens is not None:
             self._layout.advance()
             positions = (self._starts + (self._length - 1)).expand(3, -1)
             routing = self._routes.decode() if self._routes else None
-            row = PackedRow(self._tokens, positions, routing=routing)
+            recording = self._activations.decode(self._rows) if self._activations else None
+            row = PackedRow(self._tokens, positions, routing=routing, activations=recording)
             self._states = self._network.hidden_states(row, self._layout)
         logits = self._network.module.get_output_embeddings()(self._states)
         everywhere = torch.ones_like(self._greedy)
@@ -117,6 +127,8 @@ class Generation:
                 del self.live[index]
                 temperature = params.temperature or 1.0
                 routes = self._routes.take(index, prompt, len(ids)) if self._routes else None
+                if self._activations:
+                    self._activations.finish(index, prompt, ids)
                 sampled = tuple(ids), tuple(logprobs), temperature
                 return Turn(prompt, *sampled, self._version, not stopped, routes)
         return None

@@ -10,7 +10,7 @@ import psutil
 from omni_rl.learners.heap import HeapCache
 
 cache = HeapCache()
-for megabytes in (100, 100, 300):
+for megabytes in (100, 130, 130, 300):
     batch = b"x" * (megabytes << 20)
     del batch
     cache.after_update()
@@ -20,5 +20,5 @@ for megabytes in (100, 100, 300):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
 def test_freed_memory_is_kept_until_the_process_grows():
-    first, second, third = map(int, subprocess.check_output([sys.executable, "-c", SCRIPT]).split())
-    assert second >= first > 100 and third < first - 90
+    first, *kept, last = map(int, subprocess.check_output([sys.executable, "-c", SCRIPT]).split())
+    assert min(kept) >= first > 100 and last < first - 90

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from omni_rl.engine.commands.readiness import (
     require_resumable,
     tokenized,
 )
+from omni_rl.engine.commands.sharing import shares_activations
 from omni_rl.engine.dataset.loader import TaskLoader
 from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.evaluate.leakage import record_trained_rows
@@ -83,7 +85,9 @@ def build_trainer(
 
     source: BatchSource = DatasetSource(loader, options.algo, splits.digest)
     if options.algo.source == "rollouts":
-        sampled = RolloutSource(loader, options.algo, splits.digest, rollouts, algo.keeps)
+        kept = replace(params, keep_activations=shares_activations(options))
+        trained = replace(rollouts, params=kept)
+        sampled = RolloutSource(loader, options.algo, splits.digest, trained, algo.keeps)
         source = LaggedSource(sampled) if options.algo.samples_ahead else sampled
     validator = Validator(sets, options.algo.source, rollouts, scorers, updater)
     config = options.model_dump(mode="json")

@@ -1,0 +1,25 @@
+"""Qwen's RMS norm in two GPU kernels instead of eight. Decoding is bound by their number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def fuse_norms(decoder: Any) -> None:
+    """Passes that compute gradients keep transformers' own."""
+    for norm in decoder.modules():
+        if type(norm).__name__.endswith("RMSNorm"):
+            norm.forward = partial(_normalize, norm, norm.forward)
+
+
+def _normalize(norm: Any, stock: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return stock(states)
+    # The weight is applied apart, since transformers rounds to bf16 before it.
+    return norm.weight * F.rms_norm(states, states.shape[-1:], eps=norm.variance_epsilon)
