@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import platform
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -118,9 +117,10 @@ def main() -> None:
     if arguments.before:
         folder = arguments.before.resolve()
         before = replace(here, folder=folder, python=folder / ".venv/bin/python")
-    onednn = here.onednn and not torch.cuda.is_available() and prefers_onednn()
+    on_gpu = torch.cuda.is_available()
+    onednn = here.onednn and not on_gpu and prefers_onednn()
     rate = matmul_rate(size.dtype, onednn)
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    device = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
     device += " with oneDNN" * onednn
     print(
         f"{device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in a large product"

@@ -51,11 +51,15 @@ class ActivationCache:
     def __init__(self, decoder: Any, budget: int) -> None:
         """`budget` is in bytes. Tokens that come after it is spent are not kept."""
         self._outputs: dict[nn.Module, Tensor] = {}  # [slots, features]
+        layers = getattr(decoder, "layers", ())
+        # The last attention is computed afresh, so that `logprob_gap` still shows a learner that
+        # has other audio or positions than the sampler.
+        fresh = f"layers.{len(layers) - 1}.self_attn."
         for name, layer in decoder.named_modules():
-            if type(layer) is nn.Linear and _CACHED.search(name):
+            if type(layer) is nn.Linear and _CACHED.search(name) and not name.startswith(fresh):
                 self._outputs[layer] = layer.weight.new_empty(0, layer.out_features)
                 layer.forward = partial(self._forward, layer, layer.forward)  # type: ignore[method-assign]
-        for layer in getattr(decoder, "layers", ()):
+        for layer in layers:
             # The hook runs again when activation checkpointing recomputes the layer.
             layer.register_forward_pre_hook(self._enter, with_kwargs=True)
             if hasattr(getattr(layer, "mlp", None), "down_proj"):

@@ -98,9 +98,11 @@ def test_tokens_beyond_the_budget_and_other_replies_are_computed(tiny, monkeypat
     examples = rollouts(sampler, model)
     config = model.text_config
     keys = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
-    values = 3 * config.hidden_size + 2 * keys + 2 * config.intermediate_size
+    attention = 2 * config.hidden_size + 2 * keys
+    layer = attention + config.hidden_size + 2 * config.intermediate_size
+    token_bytes = 4 * (config.num_hidden_layers * layer - attention)
     prompts = len(examples[0].prompt) + len(examples[3].prompt)
-    room = (prompts + 5.5) * config.num_hidden_layers * values * 4  # and one decoding pass of 4
+    room = (prompts + 5.5) * token_bytes  # and one decoding pass of 4
     learner, sampler = workers(model, {"activation_cache_gb": room / 1e9})
     examples = rollouts(sampler, model)
     examples += cases.examples_of(model, {"other": cases.ask("Why?")}, (3,))
@@ -119,6 +121,19 @@ def test_adapters_get_the_same_update_and_the_reference_stays_the_base_model(tin
         norm = learner.train_step(examples, ProbeLoss(), 0.0).grad_norm
         results.append([*np.concatenate(reference), norm])
     np.testing.assert_allclose(*results, rtol=1e-5)
+
+
+def test_the_gap_still_shows_a_learner_that_does_not_hear(tiny):
+    model, gaps = tiny(DENSE), []
+    for hears in (True, False):
+        learner, sampler = workers(model)
+        examples = rollouts(sampler, model)
+        if not hears:
+            learner.network.encode_media = lambda towers, clips: model.encode_media(
+                towers, [clip.muted() for clip in clips]
+            )
+        gaps.append(learner.train_step(examples, ProbeLoss(), 0.0).logprob_gap)
+    assert gaps[0] < 1e-5 and gaps[1] > 1e-3
 
 
 @pytest.mark.parametrize("change", ["update", "load", "publish"])
