@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +22,9 @@ Status: TypeAlias = Literal["done", "truncated", "failed"]
 SAMPLE_RATE = 16_000  # Hz; every consumer gets mono audio at this rate
 NO_ROUTE = -1  # in `Routes`: the router chooses
 _HUB_SNAPSHOT = re.compile(rb"^.*/(datasets--[^/]+/)snapshots/[0-9a-f]{40}/")
+_DIGEST_JSON = json.JSONEncoder(
+    default=lambda value: type(value).__name__, skipkeys=True, check_circular=False
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +57,10 @@ class Media:
     @cached_property
     def digest(self) -> str:
         """Equal for references to the same thing. A file is known by its path, and is not read."""
-        match self.source:
-            case Waveform(samples, rate):
-                content = f"{rate}{samples.shape}".encode() + samples.tobytes()
-            case bytes():
-                content = self.source
-            case _:
-                content = bytes(self.source)
-        return self._digest_of(content)
+        if isinstance(source := self.source, Waveform):
+            shape = f"{source.rate}{source.samples.shape}"
+            return self._digest_of(shape.encode() + source.samples.tobytes())
+        return self._digest_of(bytes(source))
 
     @property
     def portable_digest(self) -> str:
@@ -136,7 +134,7 @@ class Task:
 
     @property
     def media(self) -> tuple[Media, ...]:
-        return tuple(media for message in self.messages for media in message.media)
+        return tuple([part for m in self.messages for part in m.parts if isinstance(part, Media)])
 
     @property
     def audible(self) -> bool:
@@ -146,19 +144,12 @@ class Task:
     def digest(self) -> str:
         """Changes with anything in the row. Checkpoints store it, so the formula must stay."""
         messages = [
-            [
-                m.role,
-                *(part if isinstance(part, str) else [part.portable_digest] for part in m.parts),
-            ]
+            [m.role] + [p if isinstance(p, str) else [p.portable_digest] for p in m.parts]
             for m in self.messages
         ]
         gold = [self.answer, self.options, self.demonstration, self.rejected, *self.references]
-        others = [
-            sorted(each.items(), key=itemgetter(0)) for each in (self.metadata, self.template)
-        ]
-        content = json.dumps(
-            [self.id, messages, gold, others], default=lambda v: type(v).__name__, skipkeys=True
-        )
+        others = [sorted(self.metadata.items()), sorted(self.template.items())]
+        content = _DIGEST_JSON.encode([self.id, messages, gold, others])
         return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
     @property
@@ -173,6 +164,13 @@ class Task:
     def silenced(self) -> Task:
         """The same task with every sound replaced by silence of the same length."""
         return replace(self, messages=tuple(message.silenced() for message in self.messages))
+
+
+def altered(task: Task, **changes: Any) -> Task:
+    """As `dataclasses.replace`, but several times faster, for what is done to every row."""
+    copy = object.__new__(type(task))
+    vars(copy).update(vars(task), **changes)
+    return copy
 
 
 @dataclass(frozen=True)

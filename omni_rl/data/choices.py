@@ -22,6 +22,7 @@ AnswerFormat: TypeAlias = Literal["text", "letter", "index0", "index1"]
 OptionLetters: TypeAlias = Literal["auto", "strip", "keep"]
 
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
+_NUMBER = re.compile(r"(\d{1,3})(?:[.,]0+)?")
 _INITIAL = re.compile(r"[A-Z]\.\s*(\w)")
 _ENOUGH_LETTERED = 5  # so many questions do not all have the initials A, B, ... by chance
 _ENOUGH_ROWS = 1000  # to settle the answer format, unless it is still ambiguous
@@ -137,9 +138,13 @@ def _as_texts(items: Sequence[Any]) -> tuple[str, ...]:
 
 def _without_letters(options: Sequence[str]) -> tuple[str, ...]:
     """Empty unless the options start with A, B, C in order."""
-    marks = [_LETTERED.fullmatch(option) for option in options]
-    texts = [mark[2] for i, mark in enumerate(marks) if mark and mark[2] and _rank(mark[1]) == i]
-    return tuple(texts) if len(texts) == len(options) else ()
+    texts = []
+    for place, option in enumerate(options):
+        mark = _LETTERED.fullmatch(option)
+        if not (mark and mark[2] and _rank(mark[1]) == place):
+            return ()
+        texts.append(mark[2])
+    return tuple(texts)
 
 
 def readings(answer: str, options: Sequence[str]) -> dict[AnswerFormat, str]:
@@ -147,17 +152,16 @@ def readings(answer: str, options: Sequence[str]) -> dict[AnswerFormat, str]:
     found: dict[AnswerFormat, str] = {}
     if "<answer>" in answer and answer not in options:
         answer = parse_reply(answer).answer.strip()
-    alike = {option for option in options if _loose(option) == _loose(answer)}
     if answer in options:
         found["text"] = answer
-    elif len(alike) == 1:
+    elif len(alike := {option for option in options if _loose(option) == _loose(answer)}) == 1:
         found["text"] = alike.pop()
     if (mark := _LETTERED.fullmatch(answer)) and (rank := _rank(mark[1])) < len(options):
         if not mark[2]:
             found["letter"] = options[rank]
         elif _loose(mark[2]) == _loose(options[rank]):  # "B. Dog"
             found["letter"] = found["text"] = options[rank]
-    if number := re.fullmatch(r"(\d{1,3})(?:[.,]0+)?", answer):
+    if number := _NUMBER.fullmatch(answer):
         if (index := int(number[1])) < len(options):
             found["index0"] = options[index]
         if 1 <= index <= len(options):

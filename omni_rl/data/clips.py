@@ -22,6 +22,8 @@ _SPELT = re.compile(r"""\s*(\[\s*\]\s*$|\[?\s*[\[{]\s*["'])""")  # a list or map
 
 def read_clips(cell: Any, row: Row, kind: Kind = "audio") -> list[Media]:
     """The clips of a cell that holds none, one, or a list of them."""
+    if isinstance(cell, str) and not _SPELT.match(cell):
+        return [_whole_clip(cell, row, kind)] if cell.strip() else []
     cell = spelt_out(cell, f"the {kind}")
     if is_blank(cell) or cell == []:
         return []
@@ -41,13 +43,13 @@ def read_clip(cell: Any, row: Row, kind: Kind = "audio") -> Media:
 
 
 def _whole_clip(cell: Any, row: Row, kind: Kind) -> Media:
+    if isinstance(cell, str) and (name := cell.strip()):
+        if cell.startswith("data:"):
+            return Media(decode_base64(cell.partition(",")[2]), kind)
+        return Media(find_file(name, row), kind)
     match cell:
         case bytes():
             return Media(cell, kind)
-        case str() if cell.startswith("data:"):
-            return Media(decode_base64(cell.partition(",")[2]), kind)
-        case str() if cell.strip():
-            return Media(find_file(cell.strip(), row), kind)
         case {"array": list(samples)}:
             return Media(_waveform(samples, Row(cell, row.origin, ()), row))
         case {"bytes": bytes(content)}:

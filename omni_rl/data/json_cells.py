@@ -14,6 +14,7 @@ MAX_NESTING = 32
 MAX_VALUES = 20_000_000
 MAX_CONTAINERS = 5_000_000
 _MAX_PYTHON_CHARS = 1_000_000
+_TOO_DEEP = f"it nests deeper than the limit of {MAX_NESTING} levels."
 _TOKEN = re.compile(r"""b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+"|[\w.+-]+|['"].*|\S""", re.DOTALL)
 
 
@@ -25,15 +26,14 @@ def parse_json(text: str) -> Any:
             f"it is over the limit of {MAX_CONTAINERS:,} lists and objects, or {MAX_VALUES:,} "
             "values, for one piece of JSON."
         )
-    too_deep = BadRowError(f"it nests deeper than the limit of {MAX_NESTING} levels.")
     try:
         value = _DECODER.decode(text)
     except RecursionError:
-        raise too_deep from None
+        raise BadRowError(_TOO_DEEP) from None
     except ValueError as error:
         raise BadRowError(f"it is not valid JSON: {error}.") from None
     if containers > MAX_NESTING and _nests_past(value, MAX_NESTING):
-        raise too_deep
+        raise BadRowError(_TOO_DEEP)
     return value
 
 
@@ -86,7 +86,9 @@ def _evaluate(node: ast.expr | None, levels: int) -> Any:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
+    if len(values := dict(pairs)) == len(pairs):
+        return values
+    values = {}
     for key, value in pairs:
         if key in values and values[key] != value:
             raise ValueError(f"the key {key!r} has two values")

@@ -32,8 +32,12 @@ def find_file(name: str, row: Row) -> Path:
     if len(name) > _MAX_PATH_CHARS:
         raise BadRowError(f"{brief(name)} is too long to be a path.")
     name = name.removeprefix("file://")
-    if re.match(r"\w{2,}://", name):
+    if "://" in name and re.match(r"\w{2,}://", name):
         raise BadRowError(f"{brief(name)} is a URL. Download it and give the file's path.")
+    # Nearly every file is in the first place, which is tried before the search is set up.
+    text = str(likeliest := row.folders[0] / name)
+    if os.path.isfile(text):  # noqa: PTH113 (Path's raises for too long a name)
+        return Path(os.path.normpath(text)) if ".." in text else likeliest
     found = _existing(_spellings(name, row), row.folders)
     return Path(os.path.normpath(found or row.folders[0] / name.replace("\\", "/")))
 

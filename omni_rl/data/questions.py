@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pydantic import field_validator
@@ -50,9 +51,7 @@ class QuestionOptions(DataOptions):
         metadata: Mapping[str, Any] | None = None,
     ) -> Task:
         shown = seeded_order(options, self.seed, id) if self.shuffle_options else list(options)
-        values = {"question": question, "options": f"[{', '.join(map(_quoted, shown))}]"}
-        values["lettered"] = "\n".join(f"{chr(65 + at)}. {each}" for at, each in enumerate(shown))
-        text = _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt)
+        text = _filled(self.prompt, question, shown)
         return Task(
             id=id,
             messages=(Message("user", (*clips, text)),),
@@ -62,6 +61,26 @@ class QuestionOptions(DataOptions):
             metadata={**(metadata or {}), "question": question},
             origin=origin,
         )
+
+
+def _filled(prompt: str, question: str, options: Sequence[str]) -> str:
+    text, fields = _pieces(prompt)
+    for name, following in fields:
+        if name == "question":
+            text += question
+        elif name == "options":
+            text += f"[{', '.join(map(_quoted, options))}]"
+        else:
+            text += "\n".join(f"{chr(65 + at)}. {each}" for at, each in enumerate(options))
+        text += following
+    return text
+
+
+@lru_cache(maxsize=64)
+def _pieces(prompt: str) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The text before the first placeholder, and each placeholder with the text after it."""
+    first, *rest = _PLACEHOLDER.split(prompt)
+    return first, tuple(zip(rest[::2], rest[1::2], strict=True))
 
 
 def _quoted(option: str) -> str:

@@ -26,7 +26,7 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would triple the time to make one
 class Row:
     values: Mapping[str, Any]
     origin: str  # "train.csv, row 7"
@@ -49,6 +49,8 @@ class Row:
         if column is None:
             return None
         self.asked.add(key := column_key(column))
+        if isinstance(value := self.values.get(column), str):  # as most cells are
+            return value if value.strip() else None
         value = self.values[column] if column in self.values else self._by_key.get(key)
         if value is None and "." in column and key not in self._by_key:
             outer, _, inner = column.rpartition(".")
@@ -62,12 +64,8 @@ class Row:
 
     def metadata(self, used: Collection[str | None]) -> dict[str, Any]:
         """The JSON values of the columns that are not in `used`."""
-        skipped = {column_key(name) for name in used if name}
-        return {
-            name: value
-            for name, value in self.values.items()
-            if column_key(name) not in skipped and _is_json(value)
-        }
+        others = _other_columns(tuple(self.values), tuple(used))
+        return {name: value for name in others if _is_json(value := self.values[name])}
 
 
 @dataclass(frozen=True)
@@ -133,13 +131,7 @@ def is_blank(value: Any) -> bool:
 
 def cell_text(value: Any, what: str, strip: bool = True) -> str:
     """A text or number as text, the same whichever file format held it."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list | dict | bytes):
-        raise BadRowError(f"{what} must be text, not {brief(repr(value))}.")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = str(value)
+    text = value if type(value) is str else _as_text(value, what)
     if len(text) > MAX_TEXT_CHARS:
         raise BadRowError(f"{what} is longer than the limit of {MAX_TEXT_CHARS:,} characters.")
     if not text.isascii():
@@ -150,8 +142,23 @@ def cell_text(value: Any, what: str, strip: bool = True) -> str:
     return text.strip() if strip else text
 
 
+def _as_text(value: Any, what: str) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
+    if isinstance(value, (list, dict, bytes)):
+        raise BadRowError(f"{what} must be text, not {brief(repr(value))}.")
+    return "" if value is None else str(value)
+
+
 def brief(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+@lru_cache(maxsize=256)
+def _other_columns(columns: tuple[str, ...], used: tuple[str | None, ...]) -> tuple[str, ...]:
+    """Cached, since most rows of a table have the same columns."""
+    skipped = {column_key(name) for name in used if name}
+    return tuple(name for name in columns if column_key(name) not in skipped)
 
 
 def _is_json(value: Any) -> bool:

@@ -46,10 +46,10 @@ def media_cells(cell: Any) -> Iterator[str | bool]:
 def require_no_unread_media(row: Row, task: Task, ignored: Collection[str]) -> None:
     """Stop the run, not only the row: the other rows of the table are very likely the same."""
     for column, cell in row.values.items():
-        if isinstance(cell, str) and "." not in cell and ":" not in cell:
-            continue  # most cells are plain words
         if (key := column_key(column)) in row.asked or key in map(column_key, ignored):
             continue
+        if isinstance(cell, str) and "." not in cell and ":" not in cell:
+            continue  # most cells are plain words
         if any(_is_lost(found, row, task) for found in media_cells(cell)):
             raise UserError(
                 f"{row.origin}: `{column}` holds clips or pictures that the model would not get. "

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,30 +11,29 @@ _EXACT_FILL = 2048  # rows; subset sum fills this last part of a hold-out, to hi
 
 def first_equal(values: NDArray[np.uint64]) -> Indices:
     """For each value, where it first occurs."""
+    if np.diff(np.sort(values)).all():  # a plain sort is far quicker, and mostly settles it
+        return np.arange(len(values))
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 
 
 def group_by_clip(count: int, owners: Indices, clips: NDArray[np.uint64]) -> Indices:
     """For each row, the first row of its family: the rows that share clips, directly or not."""
-    parent = array("q", range(count))
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
-    for one, other in zip(owners, owners[first_equal(clips)], strict=True):
-        if one != other:
-            low, high = sorted((root(one), root(other)))
-            parent[high] = low
-    return np.fromiter(map(root, range(count)), np.int64, count)
+    first = np.arange(count)
+    one, other = owners, owners[first_equal(clips)]
+    # In each round, a family joins the earliest one that it shares a clip with.
+    while (apart := first[one] != first[other]).any():
+        one, other = first[one[apart]], first[other[apart]]
+        np.minimum.at(first, np.maximum(one, other), np.minimum(one, other))
+        while not np.array_equal(earlier := first[first], first):
+            first = earlier
+    return first
 
 
 def hold_out(families: Indices, row_hashes: NDArray[np.uint64], wanted: int) -> Indices:
     """Whole families, lowest hash first, that add up to `wanted` rows or as near as they can."""
-    _, family, sizes = np.unique(families, return_inverse=True, return_counts=True)
+    counts = np.bincount(families)
+    family, sizes = (np.cumsum(counts > 0) - 1)[families], counts[counts > 0]
     split_hashes = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(split_hashes, family, row_hashes)
     order = np.argsort(split_hashes)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import mapped
-from omni_rl.core.types import Message, Task
+from omni_rl.core.types import Message, Task, altered
 
 
 def with_prompt_settings(data: DataOptions, tasks: Sequence[Task]) -> Sequence[Task]:
@@ -18,7 +17,7 @@ def with_prompt_settings(data: DataOptions, tasks: Sequence[Task]) -> Sequence[T
         messages = task.messages
         if system and all(message.role != "system" for message in messages):
             messages = (Message("system", (system,)), *messages)
-        return replace(task, messages=messages, template={**variables, **task.template})
+        return altered(task, messages=messages, template={**variables, **task.template})
 
     return mapped(apply, tasks) if system or variables else tasks
 

@@ -78,7 +78,7 @@ def split_dataset(data: DataOptions, built: Splits, strict: bool) -> ScannedSpli
         )
     if len(held) != wanted:
         log.warning("%d rows are held out, not %d. %s.", len(held), wanted, _TIES)
-    rest = np.setdiff1d(np.arange(len(scan.tasks)), held)
+    rest = np.delete(np.arange(len(scan.tasks)), held)
     keys, own = scan.keys[~np.isin(scan.good, held)], {"validation": _subset(scan.tasks, held)}
     return ScannedSplits(_subset(scan.tasks, rest), own, scan.digest, keys)
 

@@ -2,6 +2,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Media, Message, Splits, Task
+from omni_rl.engine.dataset.hold_out import group_by_clip
 from omni_rl.engine.dataset.scan import row_key
 from omni_rl.engine.dataset.splits import open_splits
 from tests.support.tables import faults
@@ -65,6 +67,19 @@ def test_a_row_with_two_clips_ties_their_rows_together():
         assert split_dataset([*tasks, task(5, "d")], validation_size=3, seed=seed)[1] == ["5"]
     with pytest.raises(UserError, match="share a clip"):
         split_dataset(tasks, validation_size=1)
+
+
+@settings(derandomize=True, database=None, max_examples=100, deadline=None)
+@given(st.lists(st.sets(st.integers(0, 30), max_size=2), min_size=1, max_size=40))
+def test_a_family_is_named_by_its_first_row_however_long_its_chain_of_clips(rows):
+    first = list(range(len(rows)))
+    for one, other in combinations(range(len(rows)), 2):
+        if rows[one] & rows[other]:
+            joined = first[one], first[other]
+            first = [min(joined) if each in joined else each for each in first]
+    owners = np.array([row for row, clips in enumerate(rows) for _ in clips], np.int64)
+    clips = np.array([clip for clips in rows for clip in clips], np.uint64)
+    assert group_by_clip(len(rows), owners, clips).tolist() == first
 
 
 def test_something_must_be_left_to_train_on():
