@@ -18,9 +18,9 @@ from omni_rl.data.context import ContextOptions, PictureColumns
 from omni_rl.data.paths import is_audio
 from omni_rl.data.questions import QuestionOptions, seeded_order
 from omni_rl.data.rows import Record, Row, Table
+from omni_rl.data.spool import spool
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables import SPLIT_NAMES, find_tables, walk
-from omni_rl.data.text_tables import spool
 
 _METADATA = ["metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet"]
 _METADATA += ["metadata.xlsx", "metadata.csv.gz", "metadata.jsonl.gz"]

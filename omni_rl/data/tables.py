@@ -16,6 +16,7 @@ from pathlib import Path
 import yaml
 
 from omni_rl.core.errors import UserError
+from omni_rl.data.cache import file_version
 from omni_rl.data.rows import Row, Table, brief
 from omni_rl.data.text_files import suffix_of
 from omni_rl.data.text_tables import (
@@ -43,7 +44,7 @@ def read_table(
     media_root: Path | None = None,
 ) -> Table:
     """The rows of `files`, end to end. Messages name each file from `root`."""
-    tables = []
+    tables, versions = [], list(map(file_version, files))
     for file in files:
         name, suffix = os.path.relpath(file, root), file.suffix.lower()
         folders = media_folders(file.parent, root, media_root)
@@ -59,9 +60,10 @@ def read_table(
             )
     if not any(table.length for table in tables):
         raise UserError(f"{files[0]} has no rows.")
-    stats = [(file, file.stat()) for file in files]
-    versions = [(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats]
-    return replace(join_tables(tables), fingerprint=repr((versions, folders)))
+    fingerprint = repr((versions, folders, [table.fingerprint for table in tables]))
+    # Nothing names the rows of a file that changed while it was read.
+    is_steady = versions == list(map(file_version, files))
+    return replace(join_tables(tables), fingerprint=fingerprint if is_steady else "")
 
 
 def media_folders(own: Path, root: Path, media_root: Path | None) -> tuple[Path, ...]:
@@ -78,7 +80,8 @@ def join_tables(tables: Sequence[Table]) -> Table:
 
     columns = tuple(dict.fromkeys(column for table in tables for column in table.columns))
     prints = [table.fingerprint for table in tables]
-    return Table(tables[0].name, columns, starts[-1], read, "".join(prints) * all(prints))
+    reader = tables[0].read if len(tables) == 1 else read
+    return Table(tables[0].name, columns, starts[-1], reader, "".join(prints) * all(prints))
 
 
 def find_tables(path: Path) -> dict[str, list[Path]]:

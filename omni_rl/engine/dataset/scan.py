@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 from array import array
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,25 +13,22 @@ from typing import TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from safetensors import numpy as tensor_file
 
-from omni_rl import __version__
 from omni_rl.core.errors import BadRowError
-from omni_rl.core.files import write_atomically
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Media, Task
+from omni_rl.data.cache import CacheEntry
 from omni_rl.data.table_data import TableTasks
 from omni_rl.engine.dataset.chunks import map_chunks
 from omni_rl.engine.dataset.hold_out import Indices, first_equal, group_by_clip
 from omni_rl.engine.dataset.prompts import with_prompt_settings
-from omni_rl.models.options import cache_folder
-
-log = logging.getLogger(__name__)
 
 LARGE = 20_000  # rows; fewer are scanned in seconds
 _SPOT_CHECKS = 32  # rows
+# Hashing rows a few at a time is quicker than one by one. More could hold much audio in memory.
+_BATCH_ROWS = 16
 
 _Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -87,16 +82,12 @@ def _kept_scan(data: DataOptions, tasks: Sequence[Task], strict: bool, files: st
     """A few rows are read every time, to notice a changed reader and clips that have moved."""
     few = spot_rows(tasks)
     spots = _read_chunk(data, few, strict, range(len(few))).digests
-    identity = repr((__version__, files, len(tasks), data.model_dump(mode="json"), strict, spots))
-    path = cache_folder() / "scans" / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    with suppress(OSError, SafetensorError):
-        return tensor_file.load(path.read_bytes())
+    entry = CacheEntry("scans", files, len(tasks), data.model_dump(mode="json"), strict, spots)
+    if kept := entry.load(lambda archive: tensor_file.load(archive.read("arrays"))):
+        return kept
     found = _scan(data, tasks, strict, may_fork=True)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, tensor_file.save(found))
-    except OSError as error:
-        log.warning("The next start will scan the rows again: %s", error)
+    packed = tensor_file.save(found)
+    entry.save(lambda archive: archive.writestr("arrays", packed), len(packed))
     return found
 
 
@@ -135,6 +126,20 @@ class _Chunk:
         self.digests = bytearray()
         self.first_fault = ""
 
+    def add(self, tasks: Mapping[int, Task], seed: int) -> None:
+        """Good rows, by index."""
+        for index, task in tasks.items():
+            for media in task.media:
+                self.ties.append(_clip_key(media))
+                self.tied_rows.append(index)
+            if task.family:
+                self.ties.append(text_hash(task.family))
+                self.tied_rows.append(index)
+        self.good.extend(tasks)
+        self.keys.extend(map(row_key, tasks.values()))
+        self.split_hashes.extend([text_hash(f"{seed}/{task.id}") for task in tasks.values()])
+        self.digests += "".join([f"{at} {task.digest}" for at, task in tasks.items()]).encode()
+
     def extend(self, other: _Chunk) -> None:
         for name in ("good", "split_hashes", "keys", "ties", "tied_rows"):
             getattr(self, name).extend(getattr(other, name))
@@ -143,28 +148,31 @@ class _Chunk:
 
 def _read_chunk(data: DataOptions, tasks: Sequence[Task], strict: bool, rows: range) -> _Chunk:
     chunk = _Chunk()
-    for index in rows:
-        try:
-            task = tasks[index]
-            if strict:
-                _require_files(task)
-        except BadRowError as error:
-            chunk.first_fault = chunk.first_fault or str(error)
-            continue
-        ties = [*map(_clip_key, task.media), *([text_hash(task.family)] if task.family else [])]
-        chunk.ties.extend(ties)
-        chunk.tied_rows.extend([index] * len(ties))
-        chunk.good.append(index)
-        chunk.keys.append(row_key(task))
-        chunk.digests += f"{index} {task.digest}".encode()
-        chunk.split_hashes.append(text_hash(f"{data.seed}/{task.id}"))
+    for start in range(0, len(rows), _BATCH_ROWS):
+        batch = {}
+        for index in rows[start : start + _BATCH_ROWS]:
+            try:
+                task = tasks[index]
+                if strict:
+                    _require_files(task)
+                batch[index] = task
+            except BadRowError as error:
+                chunk.first_fault = chunk.first_fault or str(error)
+        chunk.add(batch, data.seed)
     return chunk
 
 
 def _require_files(task: Task) -> None:
     for media in task.media:
-        if isinstance(media.source, Path) and not os.path.exists(media.source):  # noqa: PTH110
+        if isinstance(media.source, Path) and not _exists(media.source):
             raise BadRowError(f"{task.label}: there is no {media.kind} file at {media.source}.")
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return os.access(path, os.F_OK)  # which takes half the time of a stat
+    except ValueError:  # a null byte
+        return False
 
 
 def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) -> Sequence[Task]:
@@ -183,4 +191,7 @@ def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) ->
 
 def _clip_key(media: Media) -> int:
     """Equal for any two segments of one recording."""
-    return int(replace(media, start=0.0, end=None, sound=False).digest[:16], 16)
+    # A whole clip's digest is already known. In a digest, a start of 0 differs from one of 0.0.
+    if (repr(media.start), media.end, media.sound) != ("0.0", None, False):
+        media = replace(media, start=0.0, end=None, sound=False)
+    return int(media.digest[:16], 16)
