@@ -61,13 +61,10 @@ class TorchLearner:
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
         self.wake()
         results: dict[int, Floats] = {}
-        is_policy = which == "policy"
-        cache = self.network.activations if is_policy else None
         with self._network_of(which) as network:
             for indices in self._micro_batches(examples):
                 batch = [examples[index] for index in indices]
-                packed = pack(self._model, batch, network.device, replay=is_policy, cache=cache)
-                scores = network(packed)
+                scores = network(pack(self._model, batch, network.device, replay=which == "policy"))
                 results.update(zip(indices, per_example(batch, scores.logprobs), strict=True))
         return [results[index] for index in range(len(examples))]
 
@@ -75,11 +72,15 @@ class TorchLearner:
         self.wake()
         totals = Totals.of(examples, loss)
         accumulator = LossAccumulator(loss, totals)
+        # With no advantage to outweigh it, the sampler's rounding would pass for a divergence from
+        # the reference, which Adam would scale up.
+        learns = any(e.advantages is None or e.advantages.any() for e in examples)
+        cache = self.network.activations if learns else None
         for indices in self._micro_batches(examples):
             batch = [examples[index] for index in indices]
-            packed = pack(self._model, batch, self.network.device, cache=self.network.activations)
+            packed = pack(self._model, batch, self.network.device, cache=cache)
             accumulator.add(batch, self.network(packed, "entropy" in loss.needs)).backward()
-        self._forget_activations()
+        self.network.forget_activations()
         result = step_result(accumulator.sums, totals, self._optimizer.step(lr))
         if self._heap:
             self._heap.after_update()
@@ -102,7 +103,7 @@ class TorchLearner:
 
     def load(self, folder: Path) -> None:
         self.wake()
-        self._forget_activations()
+        self.network.forget_activations()
         saved = saved_weights(folder, self._model)
         for name, view in self._master_views():
             view.copy_(saved[name])
@@ -119,10 +120,6 @@ class TorchLearner:
 
     def wake(self) -> None:
         self._offload.restore()
-
-    def _forget_activations(self) -> None:
-        if self.network.activations:
-            self.network.activations.clear()
 
     def _micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         return micro_batches(examples, self._options.micro_batch_tokens, self._model.prompt_size)

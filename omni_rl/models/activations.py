@@ -66,22 +66,23 @@ class ActivationCache:
                 layer.mlp.forward = partial(self._run_mlp, layer.mlp, layer.mlp.forward)
         token_bytes = sum(each.shape[1] * each.itemsize for each in self._outputs.values())
         self._most = budget // token_bytes if token_bytes else 0
-        self._allocated = self._used = 0  # slots
+        self._allocated = self._reserved = self._used = 0  # slots
         self._slots: dict[tuple[Prompt, tuple[int, ...] | None], Slots] = {}
         self._pass: Recording | Replay | None = None
-        self._read: Tensor | None = None  # its `PackedRow.read`
+        self._read: Tensor | None = None  # the pass's `PackedRow.read`
 
     def reserve(self, tokens: int) -> None:
         """Make room for up to `tokens` more. Room that is never written costs a CPU no memory."""
-        if (wanted := min(self._used + tokens, self._most)) > self._allocated:
-            self._allocated = wanted
+        self._reserved = min(self._used + tokens, self._most)
+        if self._reserved > self._allocated:
+            self._allocated = self._reserved
             for layer, kept in self._outputs.items():
-                self._outputs[layer] = kept.new_empty(wanted, kept.shape[1])
+                self._outputs[layer] = kept.new_empty(self._allocated, kept.shape[1])
                 self._outputs[layer][: self._used] = kept[: self._used]
 
     def record(self, tokens: int) -> Recording | None:
         """The slots for a pass of `tokens`, or None if they do not fit."""
-        if self._used + tokens > self._allocated:
+        if self._used + tokens > self._reserved:
             return None
         self._used += tokens
         return Recording(range(self._used - tokens, self._used))
@@ -101,7 +102,7 @@ class ActivationCache:
         self._pass, self._read = keywords.get("activations"), keywords.get("read")
 
     def _run_mlp(self, mlp: Any, compute: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        """Its wide tensors are looked up only in the backward pass, so they are not held twice."""
+        """Look up the MLP's output alone. Its wide inner tensors wait for the backward pass."""
         if not (isinstance(current := self._pass, Replay) and current.is_whole):
             return compute(states)
 
@@ -130,6 +131,7 @@ class ActivationCache:
         kept, rows = self._outputs[layer], self._rows(current, inputs)
         if isinstance(current, Recording):
             outputs = compute(inputs)
+            # The last MLP's unread rows stay unwritten. They predict nothing in the learner either.
             kept[current.slots.start : current.slots.stop][rows] = outputs
             return outputs
         slots = current.slots[rows]

@@ -26,8 +26,8 @@ def log_distribution(
 ) -> Tensor:
     """Log-probabilities [N, vocabulary] in fp32. Samplers and learners both use this function.
 
-    `banned` tokens are masked in the rows where `sampled` [N] is true. Without `temperatures`,
-    which stands for 1, that may change `logits`.
+    `banned` tokens are masked in the rows where `sampled` [N] is true. `temperatures=None` means 1,
+    and fp32 `logits` are then masked in place.
     """
     scaled = logits.float() if temperatures is None else logits.float() / temperatures[:, None]
     if len(banned):

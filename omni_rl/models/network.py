@@ -67,6 +67,10 @@ class Network(nn.Module):
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
 
+    def forget_activations(self) -> None:
+        if self.activations:
+            self.activations.clear()
+
     def checkpoint_activations(self) -> None:
         for layer in self.modules():
             if isinstance(layer, GradientCheckpointingLayer):

@@ -44,14 +44,14 @@ class Generation:
         prompts = {prompt: None for prompt, _ in requests}
         numbers = {prompt: number for number, prompt in enumerate(prompts)}
         owners = [numbers[prompt] for prompt, _ in requests]
-        most_tokens = sum(map(len, prompts)) + sum(each.max_new_tokens for _, each in requests)
+        longest = max(params.max_new_tokens for _, params in requests)
+        most_tokens = sum(map(len, prompts)) + len(requests) * longest
         self._activations = ActivationRecorder(cache, most_tokens) if cache else None
         kept, chunks = Prefilled(), _chunks(list(prompts), model.prompt_size)
         states = torch.cat([self._prefill(chunk, kept) for chunk in chunks])
         self._layout = DecodeLayout(kept, owners)
 
         params = [params for _, params in requests]
-        longest = max(each.max_new_tokens for each in params)
         uniforms = np.stack([np.random.default_rng(each.seed).random(longest) for each in params])
         starts = [model.positions(prompt)[1] for prompt in prompts]
         self._states = states[owners]  # [N, width]

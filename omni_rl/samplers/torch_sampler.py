@@ -45,8 +45,7 @@ class TorchSampler:
 
     def load_weights(self, stream: Iterable[tuple[str, Tensor]], version: int) -> None:
         self._version = version
-        if self.network.activations:
-            self.network.activations.clear()
+        self.network.forget_activations()
         if self._shares_weights:
             return
         unfilled = dict(self.network.file_tensors())
@@ -85,6 +84,7 @@ class TorchSampler:
                     # Yield to the event loop, so that other episodes' tool calls progress.
                     await asyncio.sleep(0)
             except Exception as error:
+                self.network.forget_activations()  # the failed pass has left slots unwritten
                 for _, request in batch:
                     if not request.result.done():
                         request.result.set_exception(error)

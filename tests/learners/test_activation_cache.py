@@ -8,10 +8,12 @@ import torch.nn.functional as F
 
 from omni_rl import LearnerSetup, OptimOptions, SamplingParams
 from omni_rl.config import compose
+from omni_rl.core.objective import KlPenalty
 from omni_rl.core.options import LoraOptions
 from omni_rl.core.types import turn_example
 from omni_rl.engine.commands.sharing import shares_activations
 from omni_rl.learners.options import TorchLearnerOptions
+from omni_rl.losses.options import ClippedLossOptions
 from omni_rl.models.activations import ActivationCache
 from omni_rl.samplers.options import TorchSamplerOptions
 from omni_rl.testing import FAMILIES, LearnerContract, cases
@@ -53,7 +55,7 @@ def rollouts(sampler, model, keep=True):
 
 
 def computed_rows(learner, examples, monkeypatch):
-    """How many tokens the first MLP's last product is computed for, in a pass of the policy."""
+    """How many tokens the first MLP's last product is computed for, in a training pass."""
     layer = learner.network.model.decoder(learner.network.module).layers[0]
     weight = (layer.mlp.down_proj if hasattr(layer, "mlp") else layer.fc2).weight
     rows, linear = [], F.linear
@@ -64,7 +66,9 @@ def computed_rows(learner, examples, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(F, "linear", counted)
-        learner.logprobs(examples)
+        patch.setattr(learner.network, "forget_activations", lambda: None)
+        patch.setattr(learner._optimizer._adam, "step", lambda: None)
+        learner.train_step(examples, ProbeLoss(), 0.0)
     return sum(rows)
 
 
@@ -134,6 +138,40 @@ def test_the_gap_still_shows_a_learner_that_does_not_hear(tiny):
             )
         gaps.append(learner.train_step(examples, ProbeLoss(), 0.0).logprob_gap)
     assert gaps[0] < 1e-5 and gaps[1] > 1e-3
+
+
+def test_at_the_reference_s_weights_equal_rewards_give_no_gradient(tiny):
+    model = tiny(DENSE, dtype="bfloat16")
+    learner, sampler = workers(model)
+    examples = rollouts(sampler, model)
+    old, reference = (learner.logprobs(examples, which) for which in ("policy", "reference"))
+    np.testing.assert_array_equal(np.concatenate(old), np.concatenate(reference))
+    examples = [
+        replace(example, advantages=0 * example.advantages, reference_logprobs=values)
+        for example, values in zip(examples, reference, strict=True)
+    ]
+    loss = ClippedLossOptions().build(KlPenalty(0.01, "k3"))
+    assert learner.train_step(examples, loss, 0.0).grad_norm == 0
+
+
+def test_what_is_kept_does_not_depend_on_earlier_steps(tiny):
+    """A resumed run would otherwise round differently."""
+    decoder = workers(tiny(DENSE))[0].network.module.model
+    cache = ActivationCache(decoder, 10**6)
+    cache.reserve(20)
+    cache.clear()
+    cache.reserve(5)
+    assert cache.record(5) and not cache.record(1)
+
+
+def test_a_failed_batch_leaves_nothing_to_look_up(tiny, monkeypatch):
+    model = tiny(DENSE)
+    learner, sampler = workers(model)
+    examples = rollouts(sampler, model, keep=False)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(learner.network, "encode_media", lambda *_: 1 / 0)
+        rollouts(sampler, model)
+    assert computed_rows(learner, examples, monkeypatch) == tokens_of(examples)
 
 
 @pytest.mark.parametrize("change", ["update", "load", "publish"])
