@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import os
 import tempfile
 from dataclasses import replace
@@ -13,10 +14,13 @@ import torch
 
 from benchmarks.step.arithmetic import attention_flops, matmul_rate, step_flops, tokens
 from benchmarks.step.runs import Checkout, Measurement, run_ours, run_swift
+from benchmarks.step.turns import Turn
 from benchmarks.step.workload import SIZES, Size, Workload, write_model
 from omni_rl.models.cpu_products import prefers_onednn
 from omni_rl.models.options import WhisperOptions
 
+# By reply length, the seconds of ms-swift's turn to our 1, so that the runs end at about one time.
+_PEER_TURNS = {16: 4.0, 128: 2.0}
 _SCALING = {"group": (4, 16, 64), "seconds": (1, 30, 60), "prompts": (32, 80)}
 
 
@@ -30,7 +34,7 @@ def print_header(*names: str) -> None:
     print("|" + "---|" * len(names))
 
 
-def compare(
+async def compare(
     here: Checkout,
     before: Checkout | None,
     model: Path,
@@ -40,20 +44,25 @@ def compare(
 ) -> None:
     times = ("Step (s)", "Range (s)", "Sample, reference, train (s)")
     print_header("Reply tokens", "System", *times, "Peak (GB)", "Matmul share", "Slower by")
-    for new_tokens in (16, 128):
-        workload = Workload(new_tokens)
-        slow = replace(workload, steps=2)
-        others = {"omni_rl, unshared": run_ours(here, model, size.dtype, slow, shared=False)}
-        earlier = run_ours(before, model, size.dtype, workload) if before else None
-        ours = run_ours(here, model, size.dtype, workload)
+    for new_tokens, turn_seconds in _PEER_TURNS.items():
+        queue, workload = asyncio.Lock(), Workload(new_tokens, steps=8)
+        turn, slow = Turn(queue), replace(workload, steps=2)
+        runs = {"omni_rl": run_ours(here, model, size.dtype, workload, turn)}
+        if before:
+            name = f"omni_rl in {before.folder.name}"
+            runs[name] = run_ours(before, model, size.dtype, workload, turn)
+        longer = Turn(queue, turn_seconds / 2)
+        runs["omni_rl, unshared"] = run_ours(here, model, size.dtype, slow, longer, shared=False)
         if swift:
-            others["ms-swift"] = run_swift(swift, model, replace(workload, steps=3))
-        if swift or before:
-            ours += run_ours(here, model, size.dtype, workload)  # on both sides, since speed drifts
-        if before and earlier:
-            earlier += run_ours(before, model, size.dtype, workload)
-            others = {f"omni_rl in {before.folder.name}": earlier, **others}
-        for name, each in {"omni_rl": ours, **others}.items():
+            longest = Turn(queue, turn_seconds)
+            runs["ms-swift"] = run_swift(swift, model, replace(workload, steps=3), longest)
+        # One GPU cannot hold them all, and goes on working while a process is stopped.
+        if torch.cuda.is_available():
+            results = [await run for run in runs.values()]
+        else:
+            results = await asyncio.gather(*runs.values())
+        ours = results[0]
+        for name, each in zip(runs, results, strict=True):
             print_row(
                 new_tokens,
                 name,
@@ -66,19 +75,23 @@ def compare(
             )
 
 
-def whisper(here: Checkout) -> None:
+async def whisper(here: Checkout) -> None:
     model, workload = WhisperOptions().build(), Workload(steps=2, whisper=True)
     model.files  # noqa: B018 (fetches the weights, since the runs are offline)
-    runs = [run_ours(here, model.folder, "float32", workload, shared) for shared in (True, False)]
+    queue = asyncio.Lock()
+    runs = await asyncio.gather(
+        run_ours(here, model.folder, "float32", replace(workload, steps=4), Turn(queue)),
+        run_ours(here, model.folder, "float32", workload, Turn(queue, 2.0), shared=False),
+    )
     print_header("whisper-tiny", "Step (s)", "Peak (GB)", "Slower by")
     for name, each in zip(("shared", "unshared"), runs, strict=True):
         ratio = each.seconds / runs[0].seconds
         print_row(name, f"{each.seconds:.2f}", f"{each.peak_bytes / 1e9:.2f}", f"{ratio:.1f}x")
 
 
-def scale(here: Checkout, model: Path, size: Size) -> None:
-    usual = Workload(steps=2)
-    base = run_ours(here, model, size.dtype, usual)
+async def scale(here: Checkout, model: Path, size: Size) -> None:
+    usual, alone = Workload(steps=2), Turn(asyncio.Lock())
+    base = await run_ours(here, model, size.dtype, usual, alone)
 
     def work(workload: Workload) -> float:
         return step_flops(size, workload) + attention_flops(size, workload)
@@ -97,7 +110,8 @@ def scale(here: Checkout, model: Path, size: Size) -> None:
     for field, values in _SCALING.items():
         for value in values:
             workload = replace(usual, **{field: value})
-            show(f"{field} = {value}", workload, run_ours(here, model, size.dtype, workload))
+            measured = await run_ours(here, model, size.dtype, workload, alone)
+            show(f"{field} = {value}", workload, measured)
 
 
 def main() -> None:
@@ -128,11 +142,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_model(model := Path(scratch) / "model", size)
         if arguments.only in (None, "comparison"):
-            compare(here, before, model, size, arguments.swift, rate)
+            asyncio.run(compare(here, before, model, size, arguments.swift, rate))
         if arguments.only in (None, "scaling"):
-            scale(here, model, size)
+            asyncio.run(scale(here, model, size))
     if arguments.only in (None, "whisper") and arguments.size == "small":
-        whisper(here)
+        asyncio.run(whisper(here))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
+from benchmarks.step.turns import Turn, Usage, take_turns
 from benchmarks.step.workload import Workload, with_chunk_length, write_rows
 
 _PHASES = ("time/rollout", "time/logprobs", "time/train")
@@ -26,11 +27,7 @@ class Measurement:
 
     @property
     def seconds(self) -> float:
-        return median(self.steps)
-
-    def __add__(self, other: Measurement) -> Measurement:
-        peak = max(self.peak_bytes, other.peak_bytes)
-        return Measurement(self.steps + other.steps, peak, self.phases + other.phases)
+        return fmean(self.steps)
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,8 @@ class Checkout:
         return [str(self.python), "-c", "; ".join(start), str(file)]
 
 
-def run_ours(
-    checkout: Checkout, model: Path, dtype: str, workload: Workload, shared: bool = True
+async def run_ours(
+    checkout: Checkout, model: Path, dtype: str, workload: Workload, turn: Turn, shared: bool = True
 ) -> Measurement:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -79,16 +76,20 @@ def run_ours(
             ]
         file = folder / "exchange.json"
         file.write_text(json.dumps({"words": words, "shared": shared, "steps": workload.steps}))
-        peak = _run(checkout.command(file), folder, {})
+        usage = await _run(checkout.command(file), folder, {}, turn)
         results = json.loads(file.read_text())
     lengths = [line["response/tokens"] for line in results["metrics"]]
     if not workload.whisper:  # its weights are real, and end a reply when they will
         _require_lengths(results["prompt_tokens"], lengths, workload)
-    phases = [[line[name] for name in _PHASES] for line in results["metrics"][1:]]
-    return Measurement(_intervals(results["ends"]), results.get("peak_bytes", peak), phases)
+    phases = []
+    for line, end in zip(results["metrics"][1:], results["ends"][1:], strict=True):
+        lengths = [line[name] for name in _PHASES]  # with the other processes' turns
+        phases.append(_intervals(list(accumulate(lengths, initial=end - sum(lengths))), usage))
+    peak = results.get("peak_bytes", usage.peak_bytes)
+    return Measurement(_intervals(results["ends"], usage), peak, phases)
 
 
-def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
+async def run_swift(python: Path, model: Path, workload: Workload, turn: Turn) -> Measurement:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = {
@@ -130,16 +131,16 @@ def run_swift(python: Path, model: Path, workload: Workload) -> Measurement:
         settings["MODELSCOPE_CACHE"] = str(folder / "cache")
         # What learners/heap.py does for ours.
         settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-        peak = _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings)
+        usage = await _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings, turn)
         prompt_tokens, *times = map(float, clock.read_text().splitlines())
         log = next((folder / "out").rglob("logging.jsonl")).read_text().splitlines()
     lengths = [json.loads(line)["completions/mean_length"] for line in log[: len(times)]]
     _require_lengths(prompt_tokens, lengths, workload)
-    return Measurement(_intervals(times), peak, [])
+    return Measurement(_intervals(times, usage), usage.peak_bytes, [])
 
 
-def _intervals(times: list[float]) -> list[float]:
-    return [end - start for start, end in pairwise(times)]
+def _intervals(times: list[float], usage: Usage) -> list[float]:
+    return [usage.seconds(start, end) for start, end in pairwise(times)]
 
 
 def _require_lengths(prompt: float, replies: list[float], workload: Workload) -> None:
@@ -150,13 +151,11 @@ def _require_lengths(prompt: float, replies: list[float], workload: Workload) ->
         )
 
 
-def _run(command: list[str], folder: Path, settings: dict[str, str]) -> int:
-    """The process's peak resident memory, in bytes."""
+async def _run(command: list[str], folder: Path, settings: dict[str, str], turn: Turn) -> Usage:
     with (folder / "log").open("w") as log:
         environment = {**os.environ, **_OFFLINE, **settings}
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        usage = await take_turns(process, turn)
     if process.returncode:
         raise SystemExit(f"{' '.join(command[:3])} failed:\n{(folder / 'log').read_text()[-4000:]}")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return usage
