@@ -9,7 +9,7 @@ import psutil
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # malloc.h
-_GROWTH = 1.05  # of resident memory, at which the free pages are given back
+_GROWTH = 1.1  # of resident memory, at which the free pages are given back
 
 
 def keep_freed_memory() -> None:
