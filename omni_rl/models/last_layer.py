@@ -10,8 +10,10 @@ from torch import Tensor, nn
 def skip_unread_tokens(decoder: Any) -> None:
     """Make the decoder obey the `read` that a pass is given. Experts still see every token."""
     layers = getattr(decoder, "layers", None)
-    if layers and hasattr(getattr(layers[-1], "mlp", None), "down_proj"):
-        _NarrowedMlp(layers[-1], layers[-1].mlp)
+    mlp: Any = getattr(layers[-1], "mlp", None) if layers else None
+    # A module that is put in a second `Network` must not be narrowed twice.
+    if layers and hasattr(mlp, "down_proj") and not hasattr(mlp, "narrowed"):
+        mlp.narrowed = _NarrowedMlp(layers[-1], mlp)
 
 
 class _NarrowedMlp:

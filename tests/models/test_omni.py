@@ -91,6 +91,14 @@ def test_products_by_onednn_match_transformers(model, stock, recompute, monkeypa
     LearnerContract().check_gradients(learner, stock, examples, model)
 
 
+def test_a_module_can_be_put_in_a_second_network(model, stock):
+    learner = learner_of(model)
+    model.network(learner.network.module)
+    (example,) = cases.examples_of(model, {"": cases.conversations(model)["short"]}, (3,))
+    (found,) = learner.logprobs([example])
+    np.testing.assert_allclose(found, stock.logprobs(example).detach(), atol=1e-4)
+
+
 def test_a_clip_does_not_depend_on_its_neighbours(model):
     learner = learner_of(model)
     examples = cases.examples_of(model, cases.conversations(model), (4,))

@@ -20,6 +20,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 _BLOCK = 512  # bytes; CUDA's allocator rounds each tensor up to this
 _MOST_INTEGERS, _MOST_FLOATS = 1 << 22, 1 << 10  # in a tensor that gets a twin
 _MOST_EXPERTS = 256
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # CUDA accepts tensors of both devices in these.
 _CROSSING = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_"}
 # The host waits for these, to learn the size of the result.
@@ -71,6 +72,10 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # it comes back with the local tensors
+        # In inference mode, an operator such as `item` or `reshape` arrives before it is split up.
+        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         # DTensor works out shapes on fake tensors of the whole size, which take no memory.
         if operator.is_view or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return operator(*args, **kwargs)

@@ -113,6 +113,10 @@ class _FusedNorm(torch.autograd.Function):
         return tuple(map(torch.empty_like, context.saved_tensors))
 
 
+def _rms_norm(states, shape, weight=None, eps=None):
+    return _FusedNorm.apply(states, states.new_ones(shape) if weight is None else weight)
+
+
 def _flash_attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
 ):
@@ -125,7 +129,7 @@ def _flash_attention(
 def _patch_kernels():
     from torch.optim import adam
 
-    F.rms_norm = lambda states, shape, weight, eps: _FusedNorm.apply(states, weight)
+    F.rms_norm = _rms_norm
     F.scaled_dot_product_attention = _flash_attention
     attention.causal_lower_right = lambda queries, keys: "lower right"
     adam._device_dtype_check_for_fused = lambda *args, **kwargs: None
