@@ -19,12 +19,12 @@ WORDS = ["model=tiny_omni", "data=mcq", "data.validation_size=4", "run.eval_at_s
 WORDS += ["algo.prompts_per_step=1", "sampler.max_new_tokens=2", "run.export=false"]
 
 
-def measure(python: str, table: Path, folder: Path, step: int) -> tuple[float, float]:
+def measure(python: Path, table: Path, folder: Path, step: int) -> tuple[float, float]:
     """Also the peak of all its processes, in megabytes, with shared pages counted once."""
     words = [*WORDS, f"data.path={table}", f"run.dir={folder}/run", f"run.steps={step}"]
     metrics, start, peak = folder / "run/metrics.jsonl", time.monotonic(), 0
     process = psutil.Popen(
-        [python, "-m", "omni_rl", *words],
+        [python.absolute(), "-m", "omni_rl", *words],
         cwd=folder,
         env={**os.environ, "XDG_CACHE_HOME": str(folder)},
         stderr=subprocess.DEVNULL,
@@ -44,7 +44,8 @@ def measure(python: str, table: Path, folder: Path, step: int) -> tuple[float, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("pythons", nargs="*", default=[sys.executable], help="of each version")
+    here = [Path(sys.executable)]
+    parser.add_argument("pythons", nargs="*", type=Path, default=here, help="of each version")
     given = parser.parse_args()
     print("| Python | First start | Resume | Peak memory |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as data:
