@@ -36,7 +36,7 @@ class GrpoOptions(AlgoOptions):
     kl_estimator: KlEstimator = "k3"
     """With d = log(reference / policy): k1 is -d, k2 is d²/2, k3 is exp(d) - 1 - d."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Add the KL term to the loss, or subtract its sum over each episode from the reward."""
+    """Add the KL term to the loss, or subtract k1's sum over each episode from the reward."""
     resample_rounds: NonNegativeInt = 0
     """Times that a step may draw new prompts to replace groups whose rewards are all equal."""
     overlong_limit: PositiveInt | None = None
@@ -114,8 +114,9 @@ class Grpo(Algo):
 
     def _kl_sum(self, example: Example) -> float:
         assert example.reference_logprobs is not None and example.old_logprobs is not None
-        log_ratio = example.reference_logprobs.astype(np.float64) - example.old_logprobs
-        return float(self.options.kl_in_loss.estimate(log_ratio).sum())
+        # k1, whatever the estimator: k2 and k3 would also punish a reply for being rarer than
+        # under the reference, and so make it rarer still.
+        return float((example.old_logprobs.astype(np.float64) - example.reference_logprobs).sum())
 
 
 def group_advantages(rewards: Sequence[float], baseline: Baseline, normalize: bool) -> Floats:

@@ -31,7 +31,8 @@ class KlPenalty:
     def estimate(self, log_ratio: Values) -> Values:
         """KL(policy, reference) per sampled token, from log(reference / policy).
 
-        The result is clipped, so that one unlikely token cannot swamp a batch.
+        The result is clipped, so that one unlikely token cannot swamp a mean. So it is a value
+        to log: its gradient is 0 for the tokens that most need the pull.
         """
         d = log_ratio.clip(-20, 20)
         if self.estimator == "k1":

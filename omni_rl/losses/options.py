@@ -26,8 +26,8 @@ class PolicyGradientOptions(LossOptions):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of an entropy bonus."""
     kl_gradient: Literal["unbiased", "direct"] = "unbiased"
-    """`unbiased` is the gradient of the KL divergence. `direct` differentiates the estimate at
-    the sampled tokens, as the GRPO paper does."""
+    """`unbiased` is the gradient of the KL divergence. `direct` differentiates k3 at the sampled
+    tokens, as the GRPO paper does; with k1 and k2 it is the same as `unbiased`."""
     importance_cap: PositiveFloat | None = None
     """Weight each token by min(learner / sampler probability, cap). null is no weighting, or
     a cap of 2 with `algo.lag=1`."""

@@ -12,6 +12,7 @@ from omni_rl.core.objective import Denominator, KlPenalty, LossInput, LossOutput
 from omni_rl.losses.options import ClippedLossOptions, PolicyGradientOptions
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
+_MAX_K3_LOG_RATIO = 2.61  # where k3 reaches its clip of 10
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,11 @@ class PolicyGradientLoss(ABC):
             losses = losses * logged["importance_weight"]
         if self.kl.coef:
             assert batch.reference_logprobs is not None
-            logged["kl"] = self.kl.estimate(batch.reference_logprobs - batch.logprobs)
-            penalty = self.kl.coef * logged["kl"]
-            if self.options.kl_gradient == "unbiased" and self.kl.estimator != "k2":
-                # The factor equals 1, but its gradient adds the score-function term for sampling
-                # from the policy. k2's gradient is unbiased without it.
-                penalty = penalty * (batch.logprobs - batch.logprobs.detach()).exp()
-            losses = losses + penalty
+            log_ratios = batch.reference_logprobs - batch.logprobs.detach()
+            logged["kl"] = self.kl.estimate(log_ratios)
+            # The estimate is clipped, so it gives only the value. This adds 0, and the gradient.
+            pull = self._kl_slopes(log_ratios) * (batch.logprobs - batch.logprobs.detach())
+            losses = losses + self.kl.coef * (logged["kl"] + pull)
         if batch.entropy is not None:
             logged["entropy"] = batch.entropy
             losses = losses - self.options.entropy_coef * batch.entropy
@@ -64,6 +63,13 @@ class PolicyGradientLoss(ABC):
         if self.options.average == "fixed_length":
             total = losses.sum() / self.options.fixed_length
         return LossOutput(total, sums)
+
+    def _kl_slopes(self, log_ratios: Tensor) -> Tensor:
+        """The KL term's derivative by each log-probability, from log(reference / policy)."""
+        # k2's own derivative is the unbiased one, and k1's is a constant, which pulls nowhere.
+        if self.options.kl_gradient == "direct" and self.kl.estimator == "k3":
+            return -log_ratios.clamp(max=_MAX_K3_LOG_RATIO).expm1()
+        return -log_ratios
 
     def _add_up(self, batch: LossInput, values: Tensor) -> Tensor:
         return (values if self.denominator == "tokens" else batch.sequence_means(values)).sum()

@@ -83,6 +83,25 @@ def test_kl_in_the_reward_leaves_the_loss():
     assert options.kl_in_loss.coef == 0 and options.needs == {"old", "reference"}
 
 
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
+def test_kl_in_the_reward_has_the_gradient_of_the_kl_divergence(estimator):
+    algo = GrpoOptions(kl_in="reward", kl_coef=1, kl_estimator=estimator).build()
+    policy, reference = np.array([0.9, 0.08, 0.02]), np.array([0.2, 0.3, 0.5])
+    rewards = [
+        algo.shaped_reward([example("a", 0, 0.0, 1, old_logprobs=own, reference_logprobs=theirs)])
+        for own, theirs in zip(np.log(policy)[:, None], np.log(reference)[:, None], strict=True)
+    ]
+    reinforce = (policy * rewards) @ (np.eye(3) - policy)
+
+    def divergence(logits):
+        moved = np.exp(logits) / np.exp(logits).sum()
+        return (moved * np.log(moved / reference)).sum()
+
+    steps = 1e-6 * np.eye(3)
+    slopes = [divergence(np.log(policy) + s) - divergence(np.log(policy) - s) for s in steps]
+    np.testing.assert_allclose(-reinforce, np.array(slopes) / 2e-6, atol=1e-7)
+
+
 def test_dynamic_sampling_turns_down_groups_with_nothing_to_learn():
     def group(*rewards):
         failed = Trajectory("a", (), "failed")

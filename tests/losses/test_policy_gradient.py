@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.distributions import Categorical, kl_divergence
 
 from omni_rl import KlPenalty
 from omni_rl.config import compose
-from omni_rl.losses.options import ClippedLossOptions
+from omni_rl.losses.options import CispoLossOptions, ClippedLossOptions
 from omni_rl.testing import LossContract
 from omni_rl.testing.loss import random_input
 
@@ -119,19 +120,50 @@ def test_rloo_has_the_gradient_of_reinforce_on_whole_replies():
     torch.testing.assert_close(*(torch.autograd.grad(v, batch.logprobs) for v in values))
 
 
-@pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
-def test_in_expectation_the_kl_term_has_the_gradient_of_the_kl_divergence(estimator):
-    logits = torch.tensor([0.3, -0.5, 1.0], dtype=torch.float64, requires_grad=True)
-    policy, reference = logits.log_softmax(0), torch.tensor([0.5, 0.3, 0.2]).double().log()
-    loss = ClippedLossOptions().build(KlPenalty(1.0, estimator))
-    expected = 0
+# The last two have a token beyond k3's clip, and beyond the log-ratio's.
+POLICIES = [[0.3, -0.5, 1.0], [0.0, 0.2, -4.0], [1.0, -25.0, 0.0]]
+REFERENCE = torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64).log()
+
+
+def expected_gradient(loss, logits):
+    """Of the KL term alone, by the logits of one token."""
+    logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    policy, expected = logits.log_softmax(0), 0
     for token in range(3):
-        columns = {"logprobs": policy[[token]], "reference_logprobs": reference[[token]]}
+        columns = {"logprobs": policy[[token]], "reference_logprobs": REFERENCE[[token]]}
         batch = replace(random_input([1]), advantages=torch.zeros(1), **columns)
         expected += policy[token].exp().detach() * loss(batch).total
-    divergence = (policy.exp() * (policy - reference)).sum()
-    gradients = (torch.autograd.grad(v, logits, retain_graph=True) for v in (expected, divergence))
-    torch.testing.assert_close(*gradients)
+    return torch.autograd.grad(expected, logits)[0]
+
+
+def divergence_gradient(logits):
+    def divergence(logits):
+        policy, reference = Categorical(logits=logits), Categorical(logits=REFERENCE)
+        return kl_divergence(policy, reference)
+
+    return torch.autograd.functional.jacobian(divergence, torch.tensor(logits).double())
+
+
+@pytest.mark.parametrize("logits", POLICIES)
+@pytest.mark.parametrize(
+    "term", ["k1 unbiased", "k2 unbiased", "k3 unbiased", "k1 direct", "k2 direct"]
+)
+@pytest.mark.parametrize("options", [ClippedLossOptions, CispoLossOptions])
+def test_in_expectation_the_kl_term_has_the_gradient_of_the_kl_divergence(options, term, logits):
+    estimator, gradient = term.split()
+    loss = options(kl_gradient=gradient).build(KlPenalty(1.0, estimator))
+    found, exact = expected_gradient(loss, logits), divergence_gradient(logits)
+    torch.testing.assert_close(found, exact, rtol=1e-5, atol=0)
+
+
+def test_the_direct_gradient_of_k3_pulls_harder_on_a_rarer_token_up_to_a_bound():
+    log_ratios = torch.tensor([-30.0, -1.0, 0.0, 1.0, 2.5, 5.0, 30.0], dtype=torch.float64)
+    batch = replace(random_input([7]), advantages=torch.zeros(7))
+    batch = replace(batch, reference_logprobs=batch.logprobs.detach() + log_ratios)
+    loss = ClippedLossOptions(kl_gradient="direct").build(KlPenalty(1.0, "k3"))
+    (slopes,) = torch.autograd.grad(loss(batch).total, batch.logprobs)
+    torch.testing.assert_close(slopes[:5], 1 - log_ratios[:5].exp())
+    assert -13 < slopes[6] == slopes[5] < slopes[4]
 
 
 def test_sft_is_the_cross_entropy():
