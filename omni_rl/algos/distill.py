@@ -167,6 +167,12 @@ class Teacher:
         prompt = model.render(self._options.as_read(task), task.template)
         if max(max(e.continuation.ids) for e in group) >= model.text_config.vocab_size:
             raise UserError(f"A reply to {task.label} has a token that the teacher lacks.")
-        batch = pack(model, [replace(e, prompt=prompt) for e in group], network.device)
+        if (length := len(prompt) + max(len(e.continuation) for e in group)) > model.context_length:
+            raise UserError(
+                f"{task.label} has {length} tokens with its reply, more than the teacher's context "
+                f"of {model.context_length}. Lower sampler.max_new_tokens, or shorten the row."
+            )
+        # The routes are the student's, for another prompt.
+        batch = pack(model, [replace(e, prompt=prompt, routes=None) for e in group], network.device)
         scores = network(batch).logprobs.cpu().split([e.target_count for e in group])
         return [each.numpy() for each in scores]

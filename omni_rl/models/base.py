@@ -194,7 +194,9 @@ class Model(ABC):
 
     def position_ids(self, positions: Tensor) -> Tensor:
         """Convert M-RoPE positions [3, T] to the decoder's `position_ids`."""
-        return positions[:1].long()
+        # A finished reply rides along with its batch, and may run past the context. Scaled RoPE
+        # would then change its frequencies for the others too.
+        return positions[:1].long().clamp(max=self.context_length - 1)
 
     def deepstack_inputs(self, media: Encoded, tokens: int) -> Mapping[str, Any]:
         """The decoder's keyword arguments that apply `media.deepstack` to a row of `tokens`."""
@@ -289,7 +291,15 @@ class Model(ABC):
 
     @property
     def context_length(self) -> int:
-        return int(self.text_config.max_position_embeddings)
+        """In tokens. Within it, no token's RoPE frequencies depend on the length of a pass."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        # LongRoPE takes other frequencies for every token once one is past the original length.
+        switches = [
+            each["original_max_position_embeddings"]
+            for each in (rope, *rope.values())  # some models have one for each type of layer
+            if isinstance(each, dict) and each.get("rope_type") == "longrope"
+        ]
+        return int(min([self.text_config.max_position_embeddings, *switches]))
 
     def prompt_size(self, prompt: Prompt) -> int:
         """A prompt's cost against a token budget: its tokens plus any encoder frames."""

@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from omni_rl import Group, Message, Trajectory, Turn
-from omni_rl.algos.distill import DistillOptions
+from omni_rl import Group, Message, Prompt, Trajectory, Turn, UserError
+from omni_rl.algos.distill import DistillOptions, Teacher
 from omni_rl.cli.main import main
-from omni_rl.core.types import turn_example
+from omni_rl.core.types import Routes, turn_example
 from omni_rl.data.mcq import McqOptions
 from omni_rl.engine.train.updates import Updater
 from tests.support.runs import lines
@@ -39,6 +41,28 @@ def test_an_advantage_is_stock_transformers_on_the_transcript_less_the_student(t
         expected = logits[len(prompt) - 1 :].log_softmax(1)[range(len(reply)), reply.ids]
         np.testing.assert_allclose(example.advantages, expected + 1.5, atol=1e-4)
         assert example.prompt != prompt  # the student still hears the clip
+
+
+def teacher_column(model, task, turn):
+    teacher = Teacher(DistillOptions(teacher={"path": str(model.folder)}))
+    teacher.tasks[task.id] = task
+    return teacher([turn_example(turn, task.id)])[0]
+
+
+def test_the_teacher_chooses_its_own_experts(tiny, rows):
+    model, task = tiny("qwen3_omni_moe"), McqOptions(path=rows).build().train[0]
+    turn = Turn(model.render(task.messages), (40, 41, 42), (-1.5,) * 3, 1.0, 0)
+    first = np.arange(model.text_config.num_experts_per_tok, dtype=np.int16)
+    routes = Routes(*(np.tile(first, (n, model.decoder_layers, 1)) for n in (len(turn.prompt), 2)))
+    found = teacher_column(model, task, replace(turn, routes=routes))
+    np.testing.assert_array_equal(found, teacher_column(model, task, turn))
+
+
+def test_a_reply_must_fit_the_teacher_s_context(tiny, rows):
+    model, task = tiny("qwen2_5_omni"), McqOptions(path=rows).build().train[0]
+    count = model.context_length
+    with pytest.raises(UserError, match="more than the teacher's context"):
+        teacher_column(model, task, Turn(Prompt((1,)), (40,) * count, (0.0,) * count, 1.0, 0))
 
 
 def test_the_student_nears_its_teacher_with_no_reward(tiny, rows, tmp_path):
