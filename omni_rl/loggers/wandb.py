@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -17,9 +19,12 @@ from omni_rl.loggers.background import BackgroundLogger
 
 log = logging.getLogger(__name__)
 
+_TEXT_OPTION = re.compile("prompt|system|question|answer|rubric|rules|template|overrides")
+_NAME = re.compile(r"[\w./:@~+-]*", re.ASCII)  # a choice, a path or a Hub id, rather than prose
+
 
 class WandbOptions(LoggerOptions):
-    """Weights & Biases: metrics, options, and a table of answers with their audio."""
+    """Weights & Biases: metrics and options, and on request a table of answers with audio."""
 
     project: str | None = None
     """By default WANDB_PROJECT, or else omni-rl."""
@@ -31,8 +36,8 @@ class WandbOptions(LoggerOptions):
     """Labels for the run."""
     mode: Literal["online", "offline"] | None = None
     """`offline` writes under RUN/wandb/ for a later `wandb sync`. By default WANDB_MODE."""
-    samples: bool = True
-    """Send sampled answers and their audio, and not only numbers."""
+    samples: bool = False
+    """Also upload recordings, prompts, answers and replies, and the options that hold texts."""
     timeout: PositiveFloat = 60.0
     """Seconds to wait for the service, at the start and at the end."""
 
@@ -78,7 +83,7 @@ class WandbLogger:
             id=run.id,
             group=run.sweep,
             dir=run.folder,
-            config=dict(run.config),
+            config=dict(run.config) if options.samples else _without_texts(run.config),
             allow_val_change=True,  # a resume may raise run.steps
             mode=mode,
             resume="allow" if mode == "online" else None,
@@ -89,6 +94,8 @@ class WandbLogger:
                 quiet=True,
                 console="off",  # capturing it would fight with the progress display
                 disable_git=True,  # a git remote's URL can hold a token
+                x_disable_meta=True,  # the command line can hold prompts
+                save_code=False,  # so can a script or a notebook, which an account may ask for
             ),
         )
 
@@ -102,6 +109,21 @@ class WandbLogger:
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _without_texts(value: Any, is_text: bool = False) -> Any:
+    """The options, with a digest in place of each text, so that runs can still be told apart."""
+    match value:
+        case Mapping():
+            return {
+                key: _without_texts(item, is_text or bool(_TEXT_OPTION.search(key)))
+                for key, item in value.items()
+            }
+        case list():
+            return [_without_texts(item, is_text) for item in value]
+        case str() if is_text or not _NAME.fullmatch(value):
+            return f"text {hashlib.sha256(ascii(value).encode()).hexdigest()[:8]}"
+    return value
 
 
 def _table(step: int, samples: Sequence[Group]) -> Any:

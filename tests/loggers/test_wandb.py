@@ -3,6 +3,7 @@ import os
 import select
 import socket
 import struct
+import sys
 
 import pytest
 import soundfile
@@ -63,7 +64,7 @@ def outage(monkeypatch):
 def test_an_outage_keeps_everything_on_disk_but_the_key(tmp_path, samples, monkeypatch, capfd):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     run = RunInfo(tmp_path, "abc123", {"optim": {"lr": 0.5}}, first_step=7, sweep="rates")
-    logger = WandbLogger(WandbOptions(timeout=2), run)
+    logger = WandbLogger(WandbOptions(timeout=2, samples=True), run)
     logger.log(7, {"loss": 1.5}, ())
     logger.log(8, {"loss": 0.5}, samples)
     logger.close()
@@ -82,11 +83,21 @@ def test_an_outage_keeps_everything_on_disk_but_the_key(tmp_path, samples, monke
     assert KEY not in "".join(capfd.readouterr())
 
 
-def test_without_a_key_it_asks_nothing_and_logs_offline(tmp_path, samples, caplog):
-    logger = WandbOptions(samples=False).build(RunInfo(tmp_path, "abc123", {}, first_step=1))
+def test_without_a_key_it_logs_offline_and_by_default_no_clip_or_text(
+    tmp_path, samples, caplog, monkeypatch
+):
+    monkeypatch.setattr(sys, "argv", ["omni-rl", "data.prompt=Xylophone"])
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")
+    data = {"plugin": "mcq", "path": "sets/birds.csv", "prompt": "Xylophone", "seed": 3}
+    config = {"data": data, "reward": {"mine": {"hints": ["Say Xylophone."]}}}
+    logger = WandbOptions().build(RunInfo(tmp_path, "abc123", config, first_step=1))
     logger.log(1, {"loss": 2.0}, samples)
     logger.close()
     wandb.teardown()
     assert "WANDB_API_KEY" in caplog.text
-    (row,) = history(tmp_path)
-    assert row["loss"] == 2 and "samples" not in row
+    assert [row["loss"] for row in history(tmp_path)] == [2]
+    files = [path for path in tmp_path.glob("wandb/offline-run-*/files/**/*") if path.is_file()]
+    assert {path.name for path in files} <= {"requirements.txt"}
+    sent = b"".join(record.SerializeToString() for record in records(tmp_path))
+    assert b"sets/birds.csv" in sent
+    assert not [text for text in (b"Xylophone", b"What is it?", b"a tone") if text in sent]
