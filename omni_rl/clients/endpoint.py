@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
 import random
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 from anyio.from_thread import start_blocking_portal
@@ -20,6 +18,9 @@ from omni_rl.clients.options import EndpointOptions
 from omni_rl.core.errors import EpisodeError, UserError
 
 _LONGEST_WAIT = 60.0  # seconds between two tries
+# Values of `finish_reason`, as OpenAI, vLLM, SGLang, TGI, Together and Mistral spell them.
+_FINISHED = (None, "stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence")
+_CUT_OFF = ("length", "model_length")
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,14 @@ class Endpoint:
     def __init__(self, options: EndpointOptions, name: str) -> None:
         """`name` is the options' prefix in error messages, such as `env.vision`."""
         self._options, self._name = options, name
-        self._key = os.environ.get(options.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"${options.api_key_env} holds characters that a key cannot have.")
-        is_local = urlsplit(options.base_url).hostname in ("localhost", "127.0.0.1", "::1")
+        self._key = options.read_key()
         self._client = partial(
             httpx2.AsyncClient,
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             timeout=options.timeout,
             verify=httpx2.create_ssl_context(),
-            trust_env=not is_local,  # no proxy for loopback
+            trust_env=not options.is_loopback,  # no proxy for loopback
             follow_redirects=False,  # only the address that the user gave may get the request
         )
         self._slots = asyncio.Semaphore(options.concurrency)
@@ -66,7 +64,7 @@ class Endpoint:
             answer = await self._request("chat/completions", content)
         match answer:
             case {"choices": [{"message": {"content": str() | None as text}} as choice, *_]}:
-                cut_off = choice.get("finish_reason") == "length"
+                cut_off = choice.get("finish_reason") in _CUT_OFF
                 stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM, SGLang
                 ending = stop if isinstance(stop, str) else ""
                 return Completion(text and self._redact(text), cut_off, *_usage(answer), ending)
@@ -103,8 +101,8 @@ class Endpoint:
                 if until_reached:
                     return None
                 if response.is_success:
-                    return response.json()
-            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+                    return _unless_aborted(response.json())
+            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, RecursionError) as error:
                 why = "timed out" if isinstance(error, httpx2.TimeoutException) else repr(error)
                 cause = f"{url} gave no usable answer: {self._quote(str(error) or why)}"
                 continue
@@ -120,7 +118,14 @@ class Endpoint:
 
     def _raise_unless_transient(self, status: int, cause: str, is_listing: bool) -> None:
         if status in (401, 403):
-            raise UserError(f"{cause}\nPut a valid key in ${self._options.api_key_env}.")
+            fix = (
+                f"Put a valid key in ${self._options.api_key_env}, or name the variable that "
+                f"holds it in {self._name}.api_key_env."
+                if self._options.is_private
+                else f"No key is sent to another machine over plain HTTP. Give an https address, "
+                f"or one on localhost through an SSH tunnel, as {self._name}.base_url."
+            )
+            raise UserError(f"{cause}\n{fix}")
         if not is_listing and (status < 400 or status in (404, 405)):
             raise UserError(f"{cause}\nCheck {self._name}.model, and the path in its base_url.")
         if status == 501 or (status < 500 and status not in (408, 429)):
@@ -132,6 +137,13 @@ class Endpoint:
     def _redact(self, text: str) -> str:
         """Some servers echo the key. A short key is a placeholder and may be an ordinary word."""
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+
+def _unless_aborted(answer: Any) -> Any:
+    match answer:
+        case {"choices": [{"finish_reason": why}, *_]} if why not in (*_FINISHED, *_CUT_OFF):
+            raise ValueError(f"the server broke its reply off, with the finish_reason {why!r}")
+    return answer
 
 
 def _usage(answer: Any) -> tuple[int, int]:

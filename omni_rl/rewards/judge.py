@@ -42,6 +42,8 @@ _LONGEST_WAIT = 60  # seconds between two tries
 class JudgeOptions(AudioPartOption, EndpointOptions, RewardOptions):
     """A grade from 0 to 1, by a model behind an OpenAI-compatible server."""
 
+    api_key_env: str = "JUDGE_API_KEY"
+    """The environment variable that holds the key. If it is unset, no key is sent."""
     rubric: str = _RUBRIC
     """What the judge is to look for, or a .txt or .md file that says so."""
     scale: PositiveInt = 10

@@ -12,6 +12,9 @@ from omni_rl.samplers.decoding import DecodingOptions
 class OpenAiSamplerOptions(AudioPartOption, DecodingOptions, ServedSamplerOptions, EndpointOptions):
     """A model behind an OpenAI-compatible server, such as `vllm serve`. For `eval` only."""
 
+    api_key_env: str = "SAMPLER_API_KEY"
+    """The environment variable that holds the key. If it is unset, no key is sent."""
+
     free_on_resume = EndpointOptions.free_on_resume
 
     def build(self) -> ChatSampler:

@@ -7,6 +7,8 @@ import pytest
 
 from omni_rl import EpisodeError, Message, SamplingParams, Trajectory, UserError
 from omni_rl.agents.gym.data import GymOptions
+from omni_rl.agents.gym.options import NemoGymOptions
+from omni_rl.agents.gym.servers import Supervisor
 from omni_rl.agents.gym.wire import read_messages
 from omni_rl.config import compose
 from omni_rl.engine.dataset.loader import TokenizedSplit
@@ -65,6 +67,18 @@ def test_a_key_cannot_be_an_option():
     options = compose("train", [*GYM, "env.secrets.judge_api_key=NO_SUCH_VARIABLE"])
     with pytest.raises(UserError, match="NO_SUCH_VARIABLE, which is not set"):
         options.env.build()
+
+
+def test_gym_inherits_only_the_keys_that_are_named_for_it(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\nenv > {tmp_path}/seen\n")
+    python.chmod(0o755)
+    for name in ("OPENAI_API_KEY", "HF_TOKEN", "SEARCH_API_KEY", "GYM_SETTING"):
+        monkeypatch.setenv(name, "made-up")
+    options = NemoGymOptions(python=python, config_paths=["a"], secrets={"s": "SEARCH_API_KEY"})
+    with pytest.raises(UserError, match="Gym did not start"):
+        Supervisor(options, "", "")
+    seen = {line for line in (tmp_path / "seen").read_text().splitlines() if "made-up" in line}
+    assert seen == {"SEARCH_API_KEY=made-up", "GYM_SETTING=made-up"}
 
 
 def test_earlier_tool_calls_become_the_text_that_a_policy_would_write():

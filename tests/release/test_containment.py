@@ -14,7 +14,7 @@ from tests.support.runs import lines, words
 from tests.support.show import env_words, serve, write_show
 from tests.support.watched import RECORD
 
-KEYS = ("HF_TOKEN", "WANDB_API_KEY", "OPENAI_API_KEY", "GROUNDING_API_KEY", "VISION_API_KEY")
+KEYS = ("HF_TOKEN", "WANDB_API_KEY", "SAMPLER_API_KEY", "GROUNDING_API_KEY", "VISION_API_KEY")
 SECRET = "0123456789abcdef" * 2 + "5ec4e7"
 
 

@@ -7,8 +7,10 @@ from itertools import count
 import pytest
 
 from omni_rl import Media, Message, OmniError, Task, Trajectory
+from omni_rl.config import compose
 from omni_rl.engine.rollout.episodes import together
 from omni_rl.engine.rollout.rewards import RewardScorer
+from omni_rl.engine.storage.run_folder import changes
 from omni_rl.rewards.judge import JudgeOptions
 from tests.support.chat_server import chat_server, heard
 from tests.support.tables import write_clip
@@ -105,12 +107,30 @@ def test_a_listening_judge_hears_the_clip_even_for_the_silent_twin(server, tmp_p
     assert abs(heard({"messages": server.requests[0]["messages"][1:]})).max() > 0.1
 
 
-def test_a_verdict_that_was_cut_off_is_a_failure_and_is_not_kept(server, tmp_path):
-    cut = {"message": {"content": "Perfect.\nScore: 1"}, "finish_reason": "length"}
+@pytest.mark.parametrize(("reason", "error"), [("length", "cut off"), ("abort", "broke its reply")])
+def test_an_unfinished_verdict_is_a_failure_and_is_not_kept(server, tmp_path, reason, error):
+    cut = {"message": {"content": "Perfect.\nScore: 1"}, "finish_reason": reason}
     server.respond = lambda body: {"choices": [cut]}
-    (episode,) = judged(server, ["x"], on_error="skip", cache=tmp_path)
-    assert episode.status == "failed" and "cut off" in episode.error
+    (episode,) = judged(server, ["x"], on_error="skip", cache=tmp_path, retries=0)
+    assert episode.status == "failed" and error in episode.error
     assert not list(tmp_path.iterdir())
+
+
+def test_a_judge_gets_only_its_own_key(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "another service's")
+    judged(server, ["x"])
+    monkeypatch.setenv("JUDGE_API_KEY", "its own")
+    judged(server, ["x"])
+    assert server.keys == [None, "Bearer its own"]
+
+    words = ["model=tiny_omni", "data=sounds", "reward=[judge]", "metric=[judge]"]
+    words += [f"reward.judge.base_url={server.url}"]
+    stored = compose("train", words).model_dump(mode="json")
+    assert not list(changes(stored, compose("train", [*words, "reward.judge.api_key_env=OTHER"])))
+    words += ["metric.judge.base_url=http://localhost:1/v1"]
+    with pytest.raises(OmniError, match=r"both would get \$JUDGE_API_KEY"):
+        compose("train", words)
+    compose("train", [*words, "metric.judge.api_key_env=OTHER"])
 
 
 def test_a_rubric_may_be_a_file(server, tmp_path):

@@ -18,7 +18,7 @@ MESSAGES = [Message("user", (Media(Waveform(tone(2000), 16_000)), "High or low?"
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-a-real-key")
+    monkeypatch.setenv("SAMPLER_API_KEY", "sk-not-a-real-key")
     with chat_server() as server:
         yield server
 
@@ -40,6 +40,43 @@ def test_the_server_gets_the_audio_the_settings_and_the_key(server, part):
     assert [p["type"] for p in body["messages"][0]["content"]] == [part, "text"]
     assert [body[key] for key in ("model", "max_tokens", "temperature")] == ["ears", 9, 0.5]
     assert server.keys == ["Bearer sk-not-a-real-key"]
+
+
+def test_another_service_s_key_is_not_sent(server, monkeypatch):
+    monkeypatch.delenv("SAMPLER_API_KEY")
+    for name in ("OPENAI_API_KEY", "JUDGE_API_KEY"):
+        monkeypatch.setenv(name, "made up")
+    ask(server.url)
+    ask(server.url, api_key_env="OPENAI_API_KEY")
+    assert server.keys == [None, "Bearer made up"]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_sent"),
+    [
+        *[
+            ("http://localhost:1/v1", True),
+            ("http://127.0.0.2/v1", True),
+            ("http://[::1]/v1", True),
+        ],
+        *[("https://server.invalid/v1", True), ("http://server.invalid/v1", False)],
+        *[("http://192.0.2.1/v1", False), ("http://localhost.invalid/v1", False)],
+    ],
+)
+def test_no_key_is_for_plain_http_beyond_loopback(url, is_sent, monkeypatch):
+    """Nothing is connected to."""
+    monkeypatch.setenv("SAMPLER_API_KEY", "made up")
+    assert OpenAiSamplerOptions(base_url=url).read_key() == ("made up" if is_sent else "")
+
+
+@pytest.mark.parametrize("reason", ["abort", "error", "content_filter", {"type": "abort"}])
+def test_an_aborted_reply_is_asked_for_again_and_never_returned(server, reason):
+    aborted = {"choices": [{"message": {"content": "one"}, "finish_reason": reason}]}
+    answers = iter([aborted, "one two", aborted, aborted])
+    server.respond = lambda body: next(answers)
+    assert ask(server.url, retries=1) == ["one two"]
+    with pytest.raises(EpisodeError, match="broke its reply off"):
+        ask(server.url, retries=1)
 
 
 def test_a_busy_server_is_asked_again_after_growing_waits(server):

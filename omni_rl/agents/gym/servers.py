@@ -105,7 +105,8 @@ class Supervisor:
             "policy_api_key": key,
         }
         # A PYTHONPATH for the trainer would shadow Gym's own packages.
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        withheld = {"PYTHONPATH", *dict(secret_items(os.environ))} - {*options.secrets.values()}
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         try:
             self._process = subprocess.Popen(
                 [str(options.python), "-P", "-u", Path(__file__).with_name("supervisor.py")],

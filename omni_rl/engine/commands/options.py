@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from omni_rl.backend import ClusterOptions, LearnerOptions, LocalSamplerOptions, SamplerOptions
+from omni_rl.clients.options import require_own_keys
 from omni_rl.core.errors import did_you_mean
 from omni_rl.core.options import (
     AlgoOptions,
@@ -44,16 +45,17 @@ _MAX_SAMPLES = 1024  # replies to one question
 _LAG_IMPORTANCE_CAP = 2.0  # as in NeMo RL and verl
 
 
-def _not_empty(metrics: dict[str, object]) -> dict[str, object]:
+def _usable_metrics(metrics: dict[str, object]) -> dict[str, object]:
     if not metrics:
         raise ValueError("metric=[] leaves nothing to report. Choose one, such as accuracy")
+    require_own_keys(metric=metrics)
     return metrics
 
 
 # By name. The first one ranks checkpoints and replies.
 ChosenMetrics = Annotated[
     dict[str, SerializeAsAny[MetricOptions | RewardOptions]],
-    AfterValidator(_not_empty),
+    AfterValidator(_usable_metrics),
     Field(default_factory=lambda: {"accuracy": AccuracyOptions(plugin="accuracy")}),
 ]
 
@@ -178,6 +180,7 @@ class TrainOptions(Options):
         for names in [s.reward for s in sources_of(self.data).values()] or [tuple(self.reward)]:
             if names and not any(self.reward[name].weight for name in names):
                 raise ValueError("Every reward's weight is 0. Give one a weight above 0.")
+        require_own_keys(reward=self.reward, metric=self.metric)
         _ = self.ranking  # raises for an unknown run.best_metric
         return self
 

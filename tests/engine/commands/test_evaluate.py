@@ -37,7 +37,7 @@ def results(folder):
 def test_a_served_model_is_scored_with_and_without_sound(
     evaluate, server, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-a-real-key")
+    monkeypatch.setenv("SAMPLER_API_KEY", "sk-not-a-real-key")
     server.respond = lambda body: f"<think>low or high?</think>{listen(body)}"
     assert evaluate() == 0
     summary, rows = results(out := tmp_path / "out")
