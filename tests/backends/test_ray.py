@@ -33,6 +33,7 @@ from omni_rl.testing.learner import ProbeLoss
 from tests.support.probes import FailingLoss, RecordedLearner, RecordedSampler
 from tests.support.processes import assert_none_left, is_alive, marked, wait_until
 from tests.support.runs import lines, train
+from tests.support.stored import assert_resumes, unpack
 from tests.support.vllm_contract import VllmContract
 
 pytestmark = [pytest.mark.usefixtures("mark"), pytest.mark.timeout(600)]
@@ -308,3 +309,8 @@ class TestVllmOnTwoRanks(VllmContract):
     def test_a_killed_rank_would_leave_no_shared_memory(self, sampler, mark):
         paths = {area.path for process in marked(mark) for area in process.memory_maps()}
         assert not [path for path in paths if path.startswith("/dev/shm/") and Path(path).exists()]
+
+
+def test_a_release_s_sharded_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_resumes(unpack("format_1_6165645", tmp_path)["sharded"], "sharded", again=False)

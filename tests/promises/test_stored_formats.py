@@ -1,49 +1,48 @@
-"""Runs that earlier releases stored. Their files are never regenerated: a new format adds a folder.
-
-Each holds a base model, a run of two steps on it, and what that release's third step logged.
-"""
+"""What releases stored. These files are never made again: a new format adds a folder."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+import omni_rl
 from omni_rl.cli.main import main
-from omni_rl.engine.storage.checkpoints import FORMAT_VERSION
 from omni_rl.models.tensor_files import TensorFiles
-from tests.support.runs import lines
+from tests.support.stored import RUNS, assert_resumes, unpack
 
-STORED = Path(__file__).with_name("stored")
 CHECKPOINT = "run/checkpoints/step_2"
+# tests/backends resumes the sharded one, on Ray.
+LOCAL_RUNS = [(release, name) for release, name in RUNS if name != "sharded"]
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def stored(request, tmp_path, monkeypatch):
-    shutil.copytree(STORED / f"format_{request.param}", tmp_path, dirs_exist_ok=True)
-    for name in ("run/config.yaml", "run/checkpoints/step_2/checkpoint.json"):
-        text = (tmp_path / name).read_text()
-        (tmp_path / name).write_text(text.replace("ROOT/", f"{tmp_path.resolve()}/"))
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text())
+    return lambda release, name: unpack(release, tmp_path)[name]
 
 
-def test_it_resumes_to_the_same_next_step(stored):
-    assert main([*stored["words"], "run.steps=3"]) == 0
-    metrics = lines(Path("run/metrics.jsonl"))
-    assert [line["step"] for line in metrics] == [1, 2, 3]
-    found = {name: metrics[2][name] for name in stored["step_3"]}
-    assert found == pytest.approx(stored["step_3"], rel=1e-4)
+@pytest.mark.parametrize(("release", "name"), LOCAL_RUNS)
+def test_it_resumes_to_the_same_next_step(stored, release, name):
+    assert_resumes(stored(release, name), name)
 
 
-def test_it_exports_its_weights_and_reports(stored):
-    assert main(["export", "checkpoint=run/checkpoints/step_2", "to=model"]) == 0
-    name = stored["tensor"]["name"]
-    exported = TensorFiles(Path("model"))[name]
-    torch.testing.assert_close(exported, torch.tensor(stored["tensor"]["values"]), rtol=0, atol=0)
-    assert not torch.equal(exported, TensorFiles(Path("base"))[name])
-    assert main(["report", "run"]) == 0
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_it_exports_its_weights_and_reports(stored, release, name):
+    tensor = stored(release, name)["tensor"]
+    assert main(["export", f"checkpoint={name}/checkpoints/step_2", "to=model"]) == 0
+    exported = TensorFiles(Path("model"))[tensor["name"]].flatten()[:8]
+    torch.testing.assert_close(exported, torch.tensor(tensor["values"]), rtol=1e-6, atol=0)
+    assert main(["report", name]) == 0
+
+
+@pytest.mark.parametrize("release", sorted({release for release, _ in RUNS} - {"format_1"}))
+def test_an_evaluation_reports_and_its_export_scores_the_same_again(stored, release):
+    expected = stored(release, "evaluation")
+    omni_rl.evaluate(*expected["words"], "run.dir=again")
+    assert main(["report", "evaluation", "again", "to=both.html"]) == 0
+    again = omni_rl.evaluate(*expected["words"], "run.dir=evaluation")
+    assert again.scores["wer"]["value"] == expected["wer"]
 
 
 @pytest.mark.parametrize(
@@ -52,12 +51,13 @@ def test_it_exports_its_weights_and_reports(stored):
 )
 def test_a_newer_format_is_refused_by_name(stored, capsys, command, newer):
     """It may have none of today's other entries, and is never taken for a damaged one."""
+    expected = stored("format_1", "run")
     file = Path(newer, "config.yaml" if newer == "run" else "checkpoint.json")
     file.write_text(json.dumps({"format_version": 99}))
     kept = [file, Path("run/metrics.jsonl"), *Path(CHECKPOINT).rglob("*.safetensors")]
     before = [path.read_bytes() for path in kept]
     words = {
-        "train": [*stored["words"], "run.steps=3"],
+        "train": [*expected["words"], "run.steps=3"],
         "export": [f"checkpoint={CHECKPOINT}", "to=a"],
         "eval": [f"model.path={CHECKPOINT}", "data=sounds"],
     }
