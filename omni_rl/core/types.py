@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -93,6 +93,8 @@ class Message:
     # Set on the policy's own replies, so that later prompts reuse the sampled ids.
     turn: Turn | None = field(default=None, repr=False)
     truncated: bool = False  # a reply that the token limit cut off
+    # An earlier reply that SFT trains on too. A run knows tasks in memory by their repr.
+    trained: bool = field(default=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -149,7 +151,8 @@ class Task:
         ]
         gold = [self.answer, self.options, self.demonstration, self.rejected, *self.references]
         others = [sorted(self.metadata.items()), sorted(self.template.items())]
-        content = _DIGEST_JSON.encode([self.id, messages, gold, others])
+        trained = [at for at, message in enumerate(self.messages) if message.trained]
+        content = _DIGEST_JSON.encode([self.id, messages, gold, others, *trained])
         return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
     @property
@@ -333,10 +336,14 @@ def turn_example(turn: Turn, group: str, episode: int = 0, reward: float = 0.0) 
 
 
 def trajectory_examples(trajectory: Trajectory, episode: int = 0) -> list[Example]:
+    group, reward = trajectory.task_id, trajectory.reward
+    return merge_turns(turn_example(turn, group, episode, reward) for turn in trajectory.turns)
+
+
+def merge_turns(turns: Iterable[Example]) -> list[Example]:
     """Merge turns while tokens and media extend the turn before; start a new example otherwise."""
     examples: list[Example] = []
-    for turn in trajectory.turns:
-        example = turn_example(turn, trajectory.task_id, episode, trajectory.reward)
+    for example in turns:
         if examples and (merged := _extend(examples[-1], example)):
             examples[-1] = merged
         else:
@@ -354,10 +361,11 @@ def _extend(earlier: Example, later: Example) -> Example | None:
         known = len(earlier.prompt) + len(earlier.routes.continuation)
         new = (later.routes.prompt[known:], later.routes.continuation)
         routes = Routes(earlier.routes.prompt, np.concatenate([earlier.routes.continuation, *new]))
+    sampled = [e.sampler_logprobs for e in (earlier, later) if e.sampler_logprobs is not None]
     return replace(
         earlier,
         routes=routes,
         continuation=earlier.continuation + observation + later.continuation,
         mask=earlier.mask + (False,) * len(observation) + later.mask,
-        sampler_logprobs=np.concatenate([earlier.sampler_logprobs, later.sampler_logprobs]),
+        sampler_logprobs=np.concatenate(sampled) if sampled else None,
     )

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
-from omni_rl.core.types import Prompt, Task
+from omni_rl.core.types import Example, Prompt, Task, merge_turns
 from omni_rl.engine.dataset.order import RowOrder, Share
 from omni_rl.engine.report.progress import ProgressBar
 
@@ -27,7 +29,20 @@ REPLIES_PER_ROW = {"rollouts": 0, "demonstrations": 1, "pairs": 2}  # by `AlgoOp
 class TokenizedTask:
     task: Task
     prompt: Prompt
-    replies: tuple[Prompt, ...] = ()  # from the data set: a demonstration, or chosen and rejected
+    # The data set's own replies: a conversation's, or the chosen and the rejected one.
+    examples: tuple[Example, ...] = ()
+
+    @property
+    def replies(self) -> list[Prompt]:
+        """Each run of targets."""
+        return [
+            Prompt(tuple(token for _, token in run))
+            for each in self.examples
+            for is_target, run in groupby(
+                zip(each.mask, each.continuation.ids, strict=True), itemgetter(0)
+            )
+            if is_target
+        ]
 
 
 def render_task(task: Task, model: Model, data: DataOptions) -> TokenizedTask:
@@ -89,8 +104,13 @@ class TokenizedSplit:
                     f"{row.task.label}: its prompt has {len(row.prompt)} tokens, which leaves no "
                     f"room for a reply in sampler.context_length={self._context}. Raise that."
                 )
-            texts = (row.task.demonstration, row.task.rejected)[: self._replies]
-            return replace(row, replies=tuple(self._reply(row.task, row.prompt, t) for t in texts))
+            if not self._replies:
+                return row
+            try:
+                examples = self._pair(row) if self._replies == 2 else self._conversation(row)
+            except BadRowError as error:
+                raise BadRowError(f"{row.task.label}: {error}") from None
+            return replace(row, examples=tuple(examples))
         except BadRowError as error:
             return error
 
@@ -110,12 +130,40 @@ class TokenizedSplit:
             if row := self.accept(index, self.read(index)):
                 yield index, row
 
-    def _reply(self, task: Task, prompt: Prompt, text: str | None) -> Prompt:
-        if text is None:
-            wanted = (
-                "a reply to train on" if self._replies == 1 else "a chosen and a rejected reply"
+    def _pair(self, row: TokenizedTask) -> list[Example]:
+        task = row.task
+        if task.demonstration is None or task.rejected is None:
+            raise BadRowError(
+                "this algorithm needs a chosen and a rejected reply, which the row lacks."
             )
-            raise BadRowError(f"{task.label}: this algorithm needs {wanted}, which the row lacks.")
+        return [
+            replace(self._example(task, row.prompt, text), chosen=chosen)
+            for text, chosen in ((task.demonstration, True), (task.rejected, False))
+        ]
+
+    def _conversation(self, row: TokenizedTask) -> list[Example]:
+        """Each reply follows the prompt that the template writes for it, as when it is sampled.
+
+        So a template that rewrites earlier turns, as by dropping thoughts, gives several examples.
+        """
+        task, turns = row.task, []
+        for at, message in enumerate(task.messages):
+            if not (message.trained and at):  # an opening message replies to nothing
+                continue
+            if message.media:
+                raise BadRowError(
+                    f"message {at + 1} is a reply with {message.media[0].kind}, and only text can "
+                    'be trained on. Give it "loss": false, or set data.turns=last.'
+                )
+            prompt = self.model.render(task.messages[:at], task.template)
+            turns.append(self._example(task, prompt, message.text))
+        if task.demonstration is not None:
+            turns.append(self._example(task, row.prompt, task.demonstration))
+        if not turns:
+            raise BadRowError("this algorithm needs a reply to train on, which the row lacks.")
+        return merge_turns(turns)
+
+    def _example(self, task: Task, prompt: Prompt, text: str) -> Example:
         if self.model.opens_thought(prompt):
             text = (
                 text.lstrip().removeprefix("<think>") if "</think>" in text else f"</think>{text}"
@@ -123,10 +171,10 @@ class TokenizedSplit:
         reply = Prompt(self.model.chat.reply_ids(text))
         if len(prompt) + len(reply) > self.model.context_length:
             raise BadRowError(
-                f"{task.label}: with its reply it has {len(prompt) + len(reply)} tokens, more "
-                f"than the model's context of {self.model.context_length}."
+                f"with its reply it has {len(prompt) + len(reply)} tokens, more than the model's "
+                f"context of {self.model.context_length}."
             )
-        return reply
+        return Example(task.id, prompt, reply, (True,) * len(reply))
 
 
 class TaskLoader:

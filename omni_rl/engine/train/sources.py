@@ -188,16 +188,5 @@ class RolloutSource(_LoaderSource):
 
 
 def supervised_examples(rows: Sequence[TokenizedTask]) -> list[Example]:
-    """One example for a demonstration, two for a pair."""
-    return [
-        Example(
-            group=row.task.id,
-            prompt=row.prompt,
-            continuation=reply,
-            mask=(True,) * len(reply),
-            episode=episode,
-            chosen=rank == 0 if len(row.replies) == 2 else None,
-        )
-        for episode, row in enumerate(rows)
-        for rank, reply in enumerate(row.replies)
-    ]
+    """The examples of one row share an `episode`."""
+    return [replace(e, episode=at) for at, row in enumerate(rows) for e in row.examples]
