@@ -7,11 +7,11 @@ from typing import Literal
 
 from omni_rl.core.options import DataOptions, MetricOptions
 from omni_rl.core.protocols import Metric
-from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SpacesOption
+from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SegmentedOption, SpacesOption
 from omni_rl.scoring.normalizers import whisper_english
 
 
-class _ErrorRateOptions(MetricOptions):
+class _ErrorRateOptions(SegmentedOption, MetricOptions):
     higher_is_better: bool = False
     percent: bool = True
     normalizer: Literal["basic", "whisper_english", "none"] = "basic"
@@ -29,11 +29,11 @@ class WerOptions(_ErrorRateOptions):
     """Word error rate over the whole set."""
 
     def build(self, data: DataOptions) -> Metric:
-        return EditCounter("word", self._normalize())
+        return EditCounter("word", self._normalize(), segmented=self.segmented)
 
 
 class CerOptions(SpacesOption, _ErrorRateOptions):
     """Character error rate over the whole set."""
 
     def build(self, data: DataOptions) -> Metric:
-        return EditCounter("character", self._normalize(), self.spaces)
+        return EditCounter("character", self._normalize(), self.spaces, self.segmented)

@@ -10,7 +10,7 @@ from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
 from omni_rl.scoring.answers import parse_reply
-from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SpacesOption
+from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SegmentedOption, SpacesOption
 
 
 def error_rate_reward(counter: EditCounter, task: Task, trajectory: Trajectory) -> float:
@@ -27,7 +27,7 @@ def error_rate_reward(counter: EditCounter, task: Task, trajectory: Trajectory) 
     return 1 - rate if rate <= 1 else 1 / rate - 1
 
 
-class _ErrorRateRewardOptions(RewardOptions):
+class _ErrorRateRewardOptions(SegmentedOption, RewardOptions):
     # Whisper's normaliser is not offered: it deletes text in brackets, so junk there would be free.
     normalizer: Literal["basic", "none"] = "basic"
     """`basic` folds case and punctuation. With `none` the model must get those right too."""
@@ -41,12 +41,15 @@ class WerRewardOptions(_ErrorRateRewardOptions):
     """1 less the reply's word error rate. A runaway reply gets less than 0."""
 
     def build(self) -> Reward:
-        return partial(error_rate_reward, EditCounter("word", NORMALIZERS[self.normalizer]))
+        counter = EditCounter("word", NORMALIZERS[self.normalizer], segmented=self.segmented)
+        return partial(error_rate_reward, counter)
 
 
 class CerRewardOptions(SpacesOption, _ErrorRateRewardOptions):
     """1 less the reply's character error rate. A runaway reply gets less than 0."""
 
     def build(self) -> Reward:
-        counter = EditCounter("character", NORMALIZERS[self.normalizer], self.spaces)
+        counter = EditCounter(
+            "character", NORMALIZERS[self.normalizer], self.spaces, self.segmented
+        )
         return partial(error_rate_reward, counter)

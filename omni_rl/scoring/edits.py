@@ -10,15 +10,21 @@ from omni_rl.core.options import Options
 from omni_rl.core.protocols import Counts
 from omni_rl.core.types import Task, Trajectory
 from omni_rl.scoring.answers import parse_reply
-from omni_rl.scoring.normalizers import fold
+from omni_rl.scoring.normalizers import close_up, fold, space_out
 
 Unit = Literal["word", "character"]
 NORMALIZERS: dict[str, Callable[[str], str]] = {"basic": fold, "none": str}
 
 
+class SegmentedOption(Options):
+    segmented: bool = False
+    """Chinese, Japanese, Thai and the like have spaces between their words here. Otherwise each of
+    their characters is a word, and spaces beside them do not count."""
+
+
 class SpacesOption(Options):
     spaces: bool = True
-    """Count the spaces between words, as jiwer does. Turn it off for Chinese, Japanese and Thai."""
+    """Count the spaces between words, as jiwer does."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class EditCounter:
     unit: Unit
     normalize: Callable[[str], str]
     spaces: bool = True
+    segmented: bool = False
 
     def count(self, task: Task, trajectory: Trajectory) -> Counts | None:
         return self.edits(task, trajectory) if task.has_gold else None
@@ -38,14 +45,19 @@ class EditCounter:
     def _edits(self, *texts: str) -> Counts:
         import jiwer
 
-        gap = " " if self.spaces else ""
-        reference, hypothesis = (gap.join(self.normalize(text).split()) for text in texts)
+        reference, hypothesis = map(self._spaced, texts)
         align = jiwer.process_words if self.unit == "word" else jiwer.process_characters
         found = align(reference, hypothesis)
         return {
             "edits": found.substitutions + found.deletions + found.insertions,
             "length": found.substitutions + found.deletions + found.hits,
         }
+
+    def _spaced(self, text: str) -> str:
+        text = self.normalize(text)
+        if not self.segmented:
+            text = space_out(text) if self.unit == "word" else close_up(text)
+        return (" " if self.spaces else "").join(text.split())
 
     def reduce(self, totals: Counts) -> float:
         """The error rate. As in jiwer, it is the number of edits if the reference is empty."""

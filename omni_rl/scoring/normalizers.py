@@ -19,6 +19,10 @@ _SEPARATOR = regex.compile(rf"(?!(?<=[\p{{L}}\p{{M}}])'\p{{L}}){_PUNCTUATION}")
 # These scripts put no spaces between words, so their punctuation must not leave one behind.
 _UNSPACED = r"[\p{scx=Han}\p{scx=Hira}\p{scx=Kana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _INSIDE_UNSPACED = regex.compile(rf"(?<={_UNSPACED}){_PUNCTUATION}+(?={_UNSPACED})")
+# A letter of theirs, with its vowel and tone marks.
+_UNSPACED_LETTER = rf"(?=[\p{{L}}\p{{N}}]){_UNSPACED}\p{{M}}*"
+_AS_WORD = regex.compile(_UNSPACED_LETTER)
+_SPACE_BESIDE = regex.compile(rf"(?<={_UNSPACED_LETTER})\s+|\s+(?={_UNSPACED_LETTER})")
 
 
 def fold(text: str) -> str:
@@ -29,6 +33,16 @@ def fold(text: str) -> str:
     text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).casefold())
     text = _INSIDE_UNSPACED.sub("", _APOSTROPHES.sub("'", text))
     return _SEPARATOR.sub(" ", text)
+
+
+def space_out(text: str) -> str:
+    """Each character of a script without spaces becomes a word. Other words stay whole."""
+    return _AS_WORD.sub(r" \g<0> ", text)
+
+
+def close_up(text: str) -> str:
+    """Without the spaces beside such characters, which writers put in or leave out at will."""
+    return _SPACE_BESIDE.sub("", text)
 
 
 def whisper_english(spellings: str, option: str) -> Callable[[str], str]:

@@ -30,7 +30,13 @@ def wer(gold, said, status="done", **options):
         ("we're here", "were here", 0.5),
         ("one two", "", 0),
         ("काम", "कीम", 0),
-        ("ไม้", "ไม่", 0),
+        ("ไม้", "ไม่", 0.5),
+        ("我们明天去北京看花", "我们明天去南京看花。", 1 - 1 / 9),
+        ("我们 明天 去", "我们明天去", 1),
+        ("我用iPhone 15拍照", "我用 iphone 16 拍照", 1 - 1 / 6),
+        ("コーヒーを飲む", "コーヒーを読む", 1 - 1 / 7),
+        ("ខ្ញុំ go", "ខ្ញុំ", 1 - 1 / 3),
+        ("오늘 날씨", "오늘 날짜", 0.5),
         ("a b c d", "a b c d [junk]", 0.75),
         ("a b c d", "a b (junk junk) c d", 0.5),
         ("a b c d", "a b c d <junk>", 0.75),
@@ -39,7 +45,15 @@ def wer(gold, said, status="done", **options):
     ],
 )
 def test_the_word_reward(gold, said, expected):
-    assert wer(gold, said) == expected
+    assert wer(gold, said) == pytest.approx(expected)
+    if gold:
+        metric = WerOptions().build(None)
+        assert metric.reduce(judge(metric.count, gold, said)) == pytest.approx(1 - expected)
+
+
+def test_segmented_text_keeps_its_words():
+    assert wer("我们 明天", "我们 今天", segmented=True) == 0.5
+    assert wer("col·lecció", "col·leció", normalizer="none") == 0
 
 
 def test_without_a_normaliser_case_and_punctuation_count():
@@ -58,6 +72,9 @@ def test_a_runaway_reply_ranks_below_a_wrong_one():
     ("gold", "said", "options", "expected"),
     [
         ("你好世界", "你好\N{FULLWIDTH COMMA}世间。", {}, 0.75),
+        ("你好 世界", "你好世界", {}, 1),
+        ("你好 世界", "你好世界", {"segmented": True}, 0.8),
+        ("用 a b", "用ab", {}, 0.75),
         ("ab c", "abc", {}, 0.75),
         ("ab c", "abc", {"spaces": False}, 1),
         ("ไม้", "ไม่", {}, 2 / 3),
