@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from omni_rl.scoring.normalizers import fold
-from omni_rl.scoring.statistics import bootstrap, percentile_interval
+from omni_rl.scoring.statistics import difference_interval
 
 BASE = "openai/whisper-tiny"
 RATE = 16000  # Hz
@@ -94,12 +94,12 @@ def wer(
 
 
 def gain(clips: Sequence[Clip], before: Sequence[str], after: Sequence[str]) -> str:
-    """Points of spelling-blind WER, with the 95% interval of a paired bootstrap over clips."""
+    """Points of spelling-blind WER, with the 95% interval for these two speakers' other clips."""
     old, new = (
-        np.array(bootstrap(count_edits(clips, texts), lambda sums: sums["edits"] / sums["words"]))
+        [(each["edits"], each["words"]) for each in count_edits(clips, texts)]
         for texts in (before, after)
     )
-    low, high = percentile_interval((100 * (old - new)).tolist())
+    low, high = (100 * end for end in difference_interval(new, old, range(len(clips))))
     return f"{wer(clips, before) - wer(clips, after):.1f} ({low:.1f} to {high:.1f})"
 
 

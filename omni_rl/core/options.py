@@ -7,6 +7,7 @@ A plugin subclasses one of these and names it in an entry point. Its module must
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
@@ -75,6 +76,11 @@ class DataOptions(PluginOptions):
     """Rows to validate on: a count, a fraction below 1, or 0 for none."""
     seed: NonNegativeInt = 42
     """Picks the held-out rows. It is apart from `run.seed`, so that runs can be compared."""
+    keep_apart: Literal["speakers", "recordings", "as_given"] = "speakers"
+    """What training may not share with validation. `as_given` holds rows out of each set by their
+    files alone, and takes none out of training."""
+    validate_on_test: bool = False
+    """With no validation split, validate on the `test` split rather than on held-out rows."""
     shuffle: bool = True
     """Train in a new random order each epoch, rather than in file order."""
     on_bad_row: Literal["error", "skip"] = "error"
@@ -102,6 +108,10 @@ class DataOptions(PluginOptions):
     @abstractmethod
     def build(self) -> Splits:
         """Open the data set without decoding media. A missing one is reported here."""
+
+    def build_test(self) -> Sequence[Task] | None:
+        """The rows of a `test` split that `build` leaves unread, for `eval` and `score`."""
+        return None
 
 
 class EnvOptions(PluginOptions):

@@ -25,6 +25,7 @@ class BenchmarkOptions(McqOptions):
 
     answer_format: AnswerFormatOption = "text"
     option_letters: OptionLetters = "strip"
+    validate_on_test: bool = True
 
     reads_context = False
     headline_rule = "official"
@@ -85,8 +86,10 @@ class MmauOptions(BenchmarkOptions):
             )
         return splits
 
+    def build_test(self) -> None:
+        """The full `test` set has hidden answers, so `build` has the rows to evaluate."""
+
     def pick_validation(self, names: Collection[str], required: bool) -> str | None:
-        # The full `test` set has hidden answers.
         minis = [name for name in ("v05.15.25", "test_mini", "test-mini") if name in names]
         if minis and not self.validation_split:
             return minis[0]

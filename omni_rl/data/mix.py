@@ -10,8 +10,11 @@ from omni_rl.core.options import DataOptions, Options
 from omni_rl.core.sequences import concatenated
 from omni_rl.core.types import Splits
 
-# One loader and one sampler serve all sources, so these are the same for all.
-SHARED_KEYS = ("shuffle", "on_bad_row", "max_prompt_tokens", "max_clip_seconds", "scan_rows")
+# One hold-out, one loader and one sampler serve all sources, so these are the same for all.
+SHARED_KEYS = (
+    *("shuffle", "on_bad_row", "max_prompt_tokens", "max_clip_seconds", "scan_rows"),
+    "keep_apart",
+)
 
 
 class Source(Options):
@@ -44,7 +47,7 @@ class MixOptions(DataOptions):
 
 
 class MixedSplits(Splits):
-    """Each source's rows as it built them. The engine holds rows out of each, then joins them."""
+    """Each source's rows as it built them. The engine splits them together."""
 
     def __init__(self, parts: dict[str, Splits]) -> None:
         super().__init__(concatenated([part.train for part in parts.values()]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
@@ -19,8 +18,6 @@ from omni_rl.core.types import Splits, Task, altered
 from omni_rl.data.paths import windows_prefix
 from omni_rl.data.rows import Row, Table, column_key
 from omni_rl.data.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
-
-log = logging.getLogger(__name__)
 
 # Takes a row and the id to give it. A `BadRowError` that it raises gets the row's place in front.
 RowParser: TypeAlias = Callable[[Row, str], Task]
@@ -48,7 +45,7 @@ class TableDataOptions(DataOptions):
     train_split: str = "train"
     """The split to train on."""
     validation_split: str | None = None
-    """The split to validate and evaluate on. By default `validation`, `dev` or `test`."""
+    """The split to validate and evaluate on. By default `validation`; in `eval`, `test`."""
     validation_path: str | None = None
     """A second Hub id, folder or file, to validate on."""
     validation_sets: dict[str, str] = {}
@@ -60,7 +57,7 @@ class TableDataOptions(DataOptions):
     ids: Literal["column", "position"] = "column"
     """`position` numbers the rows even if they have an id column."""
     group_by: str | None = None
-    """A column, such as speaker. Rows with the same value stay on one side of the hold-out."""
+    """A column whose rows with one value stay on one side. By default the speaker's, if any."""
 
     _tables: Mapping[str, Table] = PrivateAttr(default={})
 
@@ -104,13 +101,16 @@ class TableDataOptions(DataOptions):
             # A set with only one split is used whatever `validation_split` says.
             split = self.pick_validation(splits, required=True) if len(splits) > 1 else None
             sets[label] = self.tasks(splits[split or min(splits)](), f"{label}-")
-        if self.group_by and sets:
-            log.warning(
-                "data.group_by=%s changes nothing: the data has its own validation rows (%s).",
-                self.group_by,
-                ", ".join(sets),
-            )
         return Splits(train, sets)
+
+    def build_test(self) -> Sequence[Task] | None:
+        if self.train_split == "test" and not self.validation_path:
+            return None
+        if "test" not in self._openers(self.validation_path or self.path):
+            return None
+        # By way of `build`, to which a subclass may have added.
+        alone = self.model_copy(update={"validation_split": "test", "validation_sets": {}})
+        return alone.build().validation.get("test")
 
     def with_tables(self, path: str, tables: Mapping[str, Table]) -> Self:
         """These options, reading `tables` by split. `path` names them in the run's config."""
@@ -152,6 +152,9 @@ class TableDataOptions(DataOptions):
             return self.validation_split
         if usual := [name for name in VALIDATION_NAMES if name in names]:
             return usual[0]
+        # A path with no training rows was given for its test rows.
+        if "test" in names and (self.validate_on_test or (required and "train" not in names)):
+            return "test"
         if required and len(names) > 1:
             raise UserError(
                 f"The data has the splits {', '.join(names)}. "
@@ -175,8 +178,8 @@ class TableDataOptions(DataOptions):
     def tasks(self, table: Table, id_prefix: str = "") -> Sequence[Task]:
         parse = self.row_parser(table)
         id_column = self.id_column(table) if self.ids == "column" else None
-        # Only validation sets have a prefix. Nothing is held out of them, so they need no groups.
-        group_column = None if id_prefix else self._group_column(table)
+        # Only validation sets have a prefix. Nothing is held out of them, so they may lack groups.
+        group_column = self.group_by if id_prefix else self._group_column(table)
         prefix = cache(partial(windows_prefix, table))
         asked: set[str] = set()
         blanks = dict.fromkeys(table.columns)  # a row of JSON may leave columns out
@@ -190,7 +193,7 @@ class TableDataOptions(DataOptions):
                     raise BadRowError(f"`{id_column}` is blank. Fill it, or set data.ids=position.")
                 task = parse(row, task_id)
                 if group_column:
-                    if not (group := row.text(group_column)):
+                    if not (group := row.text(group_column)) and not id_prefix:
                         raise BadRowError(f"`{group_column}` is blank, and data.group_by needs it.")
                     task = altered(task, family=group)
             except BadRowError as error:

@@ -27,8 +27,8 @@ from omni_rl.data.text_tables import (
     read_text_table,
 )
 
-VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")  # the best first
-SPLIT_NAMES = ("train", *VALIDATION_NAMES)
+VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")  # the best first
+SPLIT_NAMES = ("train", *VALIDATION_NAMES, "test")
 _ARROW_SUFFIXES = (".arrow", ".parquet")
 _TABLE_SUFFIXES = {*_ARROW_SUFFIXES, *JSON_SUFFIXES, ".csv", ".tsv"}
 _NOT_TABLES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}

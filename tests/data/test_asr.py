@@ -291,7 +291,7 @@ def test_clips_beside_text_files(tmp_path):
     splits = built(tmp_path)
     assert seen(splits.train[::2]) == [("2", "", 0.1, 400), ("ann/1", "two lines", 0.1, 400)]
     assert_faults(splits.train, ("train/3.wav", "no transcript, 3.txt"))
-    assert seen(splits.validation["test"]) == seen(built(tmp_path / "test").train)
+    assert seen(AsrOptions(path=str(tmp_path)).build_test()) == seen(built(tmp_path / "test").train)
     write(tmp_path / "test/9.txt", "no clip")
     with pytest.raises(UserError, match=r"9\.txt \(id 9\): there is no audio file"):
         open_splits(AsrOptions(path=str(tmp_path / "test")))

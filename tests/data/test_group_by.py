@@ -29,9 +29,8 @@ def test_the_column_must_be_there_and_filled(tmp_path):
         LongTvqaOptions(path=path, group_by="speaker").build()
 
 
-def test_given_validation_rows_need_no_groups(tmp_path, caplog):
+def test_given_validation_rows_need_no_groups(tmp_path):
     path = write_jsonl(tmp_path / "q.jsonl", [question(0, speaker="ann")])
-    held_out = write_jsonl(tmp_path / "v.jsonl", [question(1)])
+    held_out = write_jsonl(tmp_path / "v.jsonl", [question(1), question(2, speaker="bob")])
     splits = McqOptions(path=path, validation_path=held_out, group_by="speaker").build()
-    assert splits.validation["validation"][0].id == "q1"
-    assert "data.group_by=speaker changes nothing" in caplog.text
+    assert [task.family for task in splits.validation["validation"]] == ["", "bob"]

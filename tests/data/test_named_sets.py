@@ -151,7 +151,7 @@ def test_a_folder_per_label_and_a_metadata_file_give_the_same_questions(tmp_path
 def test_split_folders_are_not_labels_and_a_loose_clip_is_reported(tmp_path):
     for name in ("train/a/0.wav", "train/b/0.wav", "train/loose.wav", "test/a/0.wav"):
         write_clip(tmp_path / name)
-    splits = AudioFolderOptions(path=str(tmp_path)).build()
-    assert sorted(splits.validation["test"][0].options) == ["a", "b"]
-    [fault] = faults(splits.train)
+    options = AudioFolderOptions(path=str(tmp_path))
+    assert sorted(options.build_test()[0].options) == ["a", "b"]
+    [fault] = faults(options.build().train)
     assert "train/loose.wav is in no label's folder" in fault

@@ -44,13 +44,12 @@ class LongTvqaOptions(TableDataOptions):
         if not splits.train or len(splits.validation) != 1:
             return splits
         ((name, held_out),) = splits.validation.items()
-        if not (shared := {*_episodes(splits.train)} & {*_episodes(held_out)} - {""}):
+        if not {*_episodes(splits.train)} & {*_episodes(held_out)} - {""}:
             return splits
         rows = [(split, i) for split in (splits.train, held_out) for i in range(len(split))]
         episodes = [*_episodes(splits.train), *_episodes(held_out)]
         sizes = Counter(filter(None, episodes))
         if not self.split_by_episode or self.validation_path or len(sizes) < 2:
-            log.warning("%d episodes have both training and validation rows.", len(shared))
             return splits
         order = seeded_order(sizes, self.seed)[:-1]
         before = accumulate((sizes[episode] for episode in order), initial=0)
@@ -62,6 +61,12 @@ class LongTvqaOptions(TableDataOptions):
             return LazySequence(len(own), lambda index: own[index][0][own[index][1]])
 
         return Splits(side(False), {name: side(True)})
+
+    def build_test(self) -> Sequence[Task] | None:
+        # Training has not seen this split, so splitting it again would bring in training rows.
+        if self.split_by_episode and not self.validate_on_test and self.validation_split != "test":
+            return self.model_copy(update={"split_by_episode": False}).build_test()
+        return super().build_test()
 
     def find_splits(self, path: str | None) -> tuple[Path, dict[str, list[Path]]]:
         root, splits = super().find_splits(path)

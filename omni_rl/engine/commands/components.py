@@ -95,7 +95,7 @@ def build_trainer(
     if state.step:
         checkpointer.restore(state)  # it may refuse, so it comes before the logs are truncated
 
-    record_trained_rows(folder, splits.train_keys)
+    record_trained_rows(folder, splits.trained, options.model.path)
     logged = state.step - bool(state.unlogged)
     last_step = run.last_step(loader.length, options.algo.prompts_per_step)
     percent = {name: getattr(each, "percent", False) for name, each in options.metric.items()}

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
 
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import write_json
+from omni_rl.core.types import Splits
 from omni_rl.data.mix import sources_of
 from omni_rl.engine.commands.options import EvalOptions
 from omni_rl.engine.commands.paths import resolve_eval_paths
 from omni_rl.engine.dataset.loader import skip_or_raise, usable_rows
-from omni_rl.engine.dataset.splits import subsample
+from omni_rl.engine.dataset.splits import split_sources, subsample
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
-from omni_rl.engine.evaluate.leakage import leakage_warning
+from omni_rl.engine.evaluate.leakage import trained_rows, unseen_rows
 from omni_rl.engine.evaluate.replies import ReplyCache
 from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.evaluate.scorecard import Scorecard
@@ -35,8 +38,13 @@ def evaluate(options: EvalOptions) -> EvalResult:
     options = resolve_eval_paths(options)
     folder, sets = options.run.dir, _by_source(options)
     assert folder is not None
+    data = options.data
+    parts = cache(lambda: split_sources(data, data.build(), data.on_bad_row == "error"))
     with ExitStack() as stack:
-        jobs = {name: _Evaluation(each, stack) for name, each in (sets or {"": options}).items()}
+        jobs = {
+            name: _Evaluation(each, stack, partial(lambda source: parts()[source], name))
+            for name, each in sets.items()
+        } or {"": _Evaluation(options, stack)}
         with open_target(options.model, options.sampler, options.cluster, options.data) as target:
             for job in jobs.values():
                 job.try_first_row(target)
@@ -68,10 +76,16 @@ def _by_source(options: EvalOptions) -> dict[str, EvalOptions]:
 class _Evaluation:
     """One set. All that can be refused is, before the model is loaded."""
 
-    def __init__(self, options: EvalOptions, stack: ExitStack) -> None:
+    def __init__(
+        self, options: EvalOptions, stack: ExitStack, sides: Callable[[], Splits] | None = None
+    ) -> None:
         assert options.run.dir is not None
         self._options, self._folder, data = options, options.run.dir, options.data
-        self._split, tasks = select_rows(data, options.eval.split, data.on_bad_row == "error")
+        strict = data.on_bad_row == "error"
+        self._split, tasks = select_rows(data, options.eval.split, strict, sides)
+        models = [options.model.path, getattr(options.sampler, "adapter", None)]
+        trained = trained_rows(models, data, self._split)
+        tasks, self._notes = unseen_rows(data, tasks, trained, options.eval.trained_rows)
         self._tasks = subsample(tasks, options.eval.limit, data.seed)
         self._scorer = Scorer(options.metric, data)
         self._replies = stack.enter_context(lock_eval_dir(self._folder, options))
@@ -90,11 +104,7 @@ class _Evaluation:
         log.info("Evaluating %d rows (split %s) into %s", len(self._tasks), split, folder)
         if not (rows := self._ask(target)):
             raise UserError("No row is usable. The warnings above say why.")
-        notes = {"split": split, "skipped": len(self._tasks) - len(rows)}
-        keys = [row.key for row in rows]
-        if warning := leakage_warning(options.model.path, options.data, split, keys):
-            log.warning("%s", warning)
-            notes["warning"] = warning
+        notes = {"split": split, "skipped": len(self._tasks) - len(rows), **self._notes}
         card = Scorecard(options.data, self._scorer, rows, options.eval.by, notes)
         card.write(folder, self._tasks.__getitem__)
         write_report([folder])

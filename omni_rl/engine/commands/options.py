@@ -228,9 +228,9 @@ class DoctorOptions(Options):
 
 class ScoreSettings(Options):
     split: str = "auto"
-    """The rows: `validation`, `train`, `all`, or a named set. `auto` takes the data's own test or
-    validation set; failing that, the held-out rows if `data.validation_size` is given, or all.
-    `full` is `auto` as if `data.validation_size` were not given."""
+    """The rows: `test`, `validation`, `train`, `all`, or a named set. `auto` takes the data's own
+    test or else validation set; failing that, the held-out rows if `data.validation_size` is given,
+    or all. `full` is `auto` as if `data.validation_size` were not given."""
     by: tuple[str, ...] | None = None
     """Columns to break the scores down by. By default task, difficulty, sub-category and such."""
 
@@ -246,8 +246,10 @@ class EvalSettings(ScoreSettings):
     """Evaluate only this many rows, drawn by `data.seed`."""
     concurrency: Annotated[int, Field(ge=1, le=MAX_EPISODES)] = 64
     """Episodes under way at once."""
+    trained_rows: bool = False
+    """Also score the rows whose clip, recording or speaker the model was trained on."""
 
-    free_on_resume = frozenset({"by", "concurrency"})
+    free_on_resume = frozenset({"by", "concurrency", "trained_rows"})
 
 
 class ScoreRunOptions(Options):

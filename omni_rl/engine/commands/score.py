@@ -16,6 +16,7 @@ from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.evaluate.scorecard import Scorecard
 from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
 from omni_rl.engine.evaluate.selection import select_rows
+from omni_rl.engine.report.folders import LEFT_OUT, read_optional
 from omni_rl.engine.rollout.event_loop import EventLoop
 
 
@@ -26,19 +27,30 @@ def score(options: ScoreOptions) -> EvalResult:
     scorer = Scorer(options.metric, data)
     with EventLoop() as loop:
         rows = loop.run(_count(tasks, predictions, scorer, data))
+    skipped = len(tasks) - len(rows)
+    if left_out := _left_out(source):
+        rows = [row for row in rows if row.task.id in predictions]
     if not (matched := sum(row.task.id in predictions for row in rows)):
         example = f" such as {rows[0].task.id!r}" if rows else ""
         raise UserError(
             f"No id in {source}, such as {next(iter(predictions))!r}, is among the ids{example} of "
             f"data={data.plugin}, split {split}. Check data.path and eval.split."
         )
-    notes = {"predictions": str(source), "split": split, "skipped": len(tasks) - len(rows)}
+    notes = {"predictions": str(source), "split": split, "skipped": skipped, **left_out}
     notes["unmatched"] = len(predictions) - matched
     card = Scorecard(data, scorer, rows, options.eval.by, notes)
     folder = options.run.dir or _default_folder(data, source)
     is_source = _prepare_folder(folder, source)
     card.write(folder, tasks.__getitem__, predictions=not is_source)
     return EvalResult(card.summary, folder)
+
+
+def _left_out(source: Path) -> dict[str, int]:
+    """If `eval` wrote these predictions, its counts of trained rows. Those are not missing."""
+    is_own = source.name == "predictions.json"
+    summary = read_optional(source.with_name("eval.json")) if is_own else {}
+    counts = {key: summary.get(key, 0) for key in LEFT_OUT}
+    return counts if any(counts.values()) else {}
 
 
 async def _count(

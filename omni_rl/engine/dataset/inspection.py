@@ -6,7 +6,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from operator import iadd
 from typing import TYPE_CHECKING
@@ -20,8 +20,8 @@ from omni_rl.data.mix import MixedSplits
 from omni_rl.data.table_data import TableTasks
 from omni_rl.engine.dataset.chunks import map_chunks
 from omni_rl.engine.dataset.loader import TokenizedSplit, TokenizedTask
-from omni_rl.engine.dataset.scan import is_large_table
-from omni_rl.engine.dataset.splits import require_training_rows, split_dataset
+from omni_rl.engine.dataset.scan import is_large_table, scan_rows
+from omni_rl.engine.dataset.splits import ScannedSplits, require_training_rows, split_dataset
 from omni_rl.media.audio import audio_seconds
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Overlap:
 @dataclass(frozen=True)
 class DataReport:
     options: DataOptions
-    splits: Splits
+    splits: ScannedSplits
     token_limit: int
     train: SplitReport
     validation: Mapping[str, SplitReport]
@@ -89,6 +89,13 @@ class DataReport:
         """What a run would accept, though it may not be meant. `source` is the algorithm's."""
         splits = (self.train, *self.validation.values())
         rows = sum(len(split.prompt_tokens) for split in splits)
+        yield from self.splits.notes
+        shared = sum(overlap.rows for overlap in self.overlaps.values())
+        if shared and self.options.keep_apart != "as_given":
+            yield (
+                f"{shared:,} validation rows have the same sound as a training row, in a copy or a "
+                "row that the run does not scan. Remove them: they are listed above."
+            )
         is_judged = self.options.headline_rule != "environment"
         if (silent := sum(split.without_sound for split in splits)) == rows:
             yield "No row has any sound. If there are clips, name their column: data.columns.audio."
@@ -127,9 +134,13 @@ def inspect_data(
     judgeable: Callable[[Splits], Splits] = lambda splits: splits,
 ) -> DataReport:
     """Decode and render every row. `replies` and `context` are as in `TokenizedSplit`."""
-    thorough = options.model_copy(update={"scan_rows": True})
     built = built or options.build()
-    splits = split_dataset(thorough, built, strict=False)
+    splits = split_dataset(options, built, strict=False)
+    if not options.scan_rows:  # the same sides as the run's, in which repeated ids are bad rows too
+        own = {n: scan_rows(options, rows, False).tasks for n, rows in splits.validation.items()}
+        splits = replace(
+            splits, train=scan_rows(options, splits.train, False).tasks, validation=own
+        )
     judged, limits = judgeable(splits), (options, replies, context)
     parts = built.parts.values() if isinstance(built, MixedSplits) else [built]
     sets = [rows for part in parts for rows in (part.train, *part.validation.values())]

@@ -20,10 +20,12 @@ from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Media, Task
 from omni_rl.data.cache import CacheEntry
+from omni_rl.data.provenance import file_of, is_whole, named_recording, speaker_of
 from omni_rl.data.table_data import TableTasks
 from omni_rl.engine.dataset.chunks import map_chunks
-from omni_rl.engine.dataset.hold_out import Indices, first_equal, group_by_clip
+from omni_rl.engine.dataset.hold_out import first_equal, group_by_clip
 from omni_rl.engine.dataset.prompts import with_prompt_settings
+from omni_rl.engine.dataset.traces import FILE_END, Indices, Traces
 
 LARGE = 20_000  # rows; fewer are scanned in seconds
 _SPOT_CHECKS = 32  # rows
@@ -40,7 +42,7 @@ class Scan:
     good: Indices  # the rows that can be read
     split_hashes: NDArray[np.uint64]  # hash(seed, id) per good row; the lowest are held out
     families: Indices  # per good row, the first good row that must stay on its side of the split
-    keys: NDArray[np.uint64]  # `row_key` per good row
+    traces: Traces  # of the good rows
 
 
 def scan_rows(data: DataOptions, stored: Sequence[Task], strict: bool) -> Scan:
@@ -53,8 +55,8 @@ def scan_rows(data: DataOptions, stored: Sequence[Task], strict: bool) -> Scan:
     unique = _refuse_repeats(tasks, found["repeats"], found["firsts"])
     if strict and len(found["repeats"]):
         unique[int(found["repeats"][0])]  # raises
-    columns = (found[name] for name in ("good", "split_hashes", "families", "keys"))
-    return Scan(unique, found["digest"].tobytes().hex(), *columns)
+    good, hashes, families = (found[name] for name in ("good", "split_hashes", "families"))
+    return Scan(unique, found["digest"].tobytes().hex(), good, hashes, families, Traces.of(found))
 
 
 def is_large_table(tasks: Sequence[Task]) -> TypeGuard[TableTasks]:
@@ -71,6 +73,8 @@ def spot_rows(tasks: Sequence[Task]) -> Sequence[Task]:
 def row_key(task: Task) -> int:
     """Equal for the same clips with the same answer, whatever the row's id or its prompt."""
     content = [media.portable_digest for media in task.media] or [m.text for m in task.messages]
+    if not (task.media or task.answer):  # as in Gym's rows, whose task may be in other columns
+        content.append(repr(sorted(task.metadata.items())))
     return text_hash(repr((content, task.answer, sorted(task.options))))
 
 
@@ -108,8 +112,11 @@ def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool, may_fork: bool
     repeats = np.flatnonzero(earlier != np.arange(len(good)))
     owners = np.searchsorted(good, np.asarray(whole.tied_rows))
     families = group_by_clip(len(good), owners, np.asarray(whole.ties))
-    columns = {"good": good, "split_hashes": draws, "families": families, "keys": whole.keys}
-    return {name: np.delete(np.asarray(each), repeats) for name, each in columns.items()} | {
+    is_first = earlier == np.arange(len(good))
+    traces = Traces.of(vars(whole) | {"owners": np.searchsorted(good, np.asarray(whole.owners))})
+    columns = {"good": good, "split_hashes": draws, "families": families}
+    return {name: each[is_first] for name, each in columns.items()} | {
+        **vars(traces.where(is_first)),
         "repeats": good[repeats],
         "firsts": good[earlier[repeats]],
         "digest": np.frombuffer(digest.digest(), np.uint8),
@@ -123,6 +130,9 @@ class _Chunk:
         self.good, self.split_hashes, self.keys = array("q"), array("Q"), array("Q")
         # A hash of each clip and each `Task.family`, and its row. Equal ones tie rows together.
         self.ties, self.tied_rows = array("Q"), array("q")
+        # As in `Traces`, but a clip's owner is its row in the table.
+        self.speakers, self.recordings, self.files = array("Q"), array("Q"), array("Q")
+        self.owners, self.starts, self.ends = array("q"), array("q"), array("q")
         self.digests = bytearray()
         self.first_fault = ""
 
@@ -132,18 +142,32 @@ class _Chunk:
             for media in task.media:
                 self.ties.append(_clip_key(media))
                 self.tied_rows.append(index)
+                self._add_clip(index, media)
             if task.family:
                 self.ties.append(text_hash(task.family))
                 self.tied_rows.append(index)
         self.good.extend(tasks)
         self.keys.extend(map(row_key, tasks.values()))
+        self.speakers.extend([_name_hash(speaker_of(task)) for task in tasks.values()])
+        self.recordings.extend([_name_hash(named_recording(t.metadata)) for t in tasks.values()])
         self.split_hashes.extend([text_hash(f"{seed}/{task.id}") for task in tasks.values()])
         self.digests += "".join([f"{at} {task.digest}" for at, task in tasks.items()]).encode()
 
     def extend(self, other: _Chunk) -> None:
-        for name in ("good", "split_hashes", "keys", "ties", "tied_rows"):
-            getattr(self, name).extend(getattr(other, name))
+        for name, column in vars(self).items():
+            if isinstance(column, array):
+                column.extend(getattr(other, name))
         self.first_fault = self.first_fault or other.first_fault
+
+    def _add_clip(self, index: int, media: Media) -> None:
+        self.owners.append(index)
+        self.files.append(int(file_of(media)[:16], 16))
+        self.starts.append(round(min(1000 * media.start, FILE_END)))
+        self.ends.append(FILE_END if media.end is None else round(min(1000 * media.end, FILE_END)))
+
+
+def _name_hash(name: str) -> int:
+    return text_hash(ascii(name)) if name else 0
 
 
 def _read_chunk(data: DataOptions, tasks: Sequence[Task], strict: bool, rows: range) -> _Chunk:
@@ -191,7 +215,6 @@ def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) ->
 
 def _clip_key(media: Media) -> int:
     """Equal for any two segments of one recording."""
-    # A whole clip's digest is already known. In a digest, a start of 0 differs from one of 0.0.
-    if (repr(media.start), media.end, media.sound) != ("0.0", None, False):
+    if not is_whole(media):
         media = replace(media, start=0.0, end=None, sound=False)
     return int(media.digest[:16], 16)

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence, concatenated, mapped
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.mix import MixedSplits, sources_of
-from omni_rl.engine.dataset.hold_out import Indices, hold_out
+from omni_rl.engine.dataset.hold_out import SPARE_SHARE, choose_rows, count_speakers, hold_out
 from omni_rl.engine.dataset.order import Share
 from omni_rl.engine.dataset.prompts import with_prompt_settings
 from omni_rl.engine.dataset.scan import Scan, scan_rows, spot_rows, text_hash
+from omni_rl.engine.dataset.traces import Indices, Mask, Traces
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +28,17 @@ _TIES = "Rows stay together if they share a clip, or a value in data.group_by"
 @dataclass(frozen=True)
 class ScannedSplits(Splits):
     digest: str = ""  # of every row that was scanned, so that a resume can refuse changed data
-    # The `row_key` of each training row that was scanned.
-    train_keys: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    trained: Traces = field(default_factory=Traces)  # of each training row that was scanned
     shares: Sequence[Share] = ()  # of a mixture's sources in `train`
+    notes: Sequence[str] = ()  # what the two sides shared, and what became of it
 
 
 def open_splits(data: DataOptions) -> ScannedSplits:
     """The rows to train and validate on. A bad row raises here, unless `on_bad_row=skip`."""
     splits = split_dataset(data, data.build(), strict=data.on_bad_row == "error")
     require_training_rows(data, splits)
+    for note in splits.notes:
+        log.warning("%s", note)
     return splits
 
 
@@ -53,57 +55,163 @@ def require_training_rows(data: DataOptions, splits: Splits) -> None:
 
 def split_dataset(data: DataOptions, built: Splits, strict: bool) -> ScannedSplits:
     """Apply `data.validation_size`. With `strict`, a bad row or a missing file raises at once."""
+    parts = split_sources(data, built, strict)
+    return _join_sources(data, parts) if isinstance(built, MixedSplits) else parts[""]
+
+
+def split_sources(data: DataOptions, built: Splits, strict: bool) -> dict[str, ScannedSplits]:
+    """By a mixture's source, or under "" for one set. None trains on what another validates on."""
     if isinstance(built, MixedSplits):
-        return _split_mixture(data, built, strict)
-    size = data.validation_size
-    if built.validation or not size or not len(built.train):
-        train = _screen(data, built.train, strict)
-        sets = {n: _screen(data, rows, strict) for n, rows in built.validation.items() if size}
-        own = {name: subsample(each.tasks, size, data.seed) for name, each in sets.items()}
-        digest = "".join(each.digest for each in (train, *sets.values()))
-        return ScannedSplits(train.tasks, own, digest, train.keys)
-    scan = scan_rows(data, built.train, strict)
-    if not len(scan.good):
-        scan.tasks[0]  # every row is bad, so this raises the first one's error
-    wanted = size if isinstance(size, int) else max(1, round(size * len(scan.good)))
-    held = scan.good
-    if wanted < len(held):
-        held = held[hold_out(scan.families, scan.split_hashes, wanted)]
-    if len(held) == len(scan.good):
-        fix = "Lower it, or set it to 0."
-        if wanted < len(held):
-            fix = f"{_TIES}, and these all do. Give data.validation_path, or set the size to 0."
-        raise UserError(
-            f"data.validation_size={size} leaves none of the {len(held)} rows to train on. {fix}"
-        )
-    if len(held) != wanted:
-        log.warning("%d rows are held out, not %d. %s.", len(held), wanted, _TIES)
-    rest = np.delete(np.arange(len(scan.tasks)), held)
-    keys, own = scan.keys[~np.isin(scan.good, held)], {"validation": _subset(scan.tasks, held)}
-    return ScannedSplits(_subset(scan.tasks, rest), own, scan.digest, keys)
+        shared = {"scan_rows": data.scan_rows, "keep_apart": data.keep_apart}
+        sets = {
+            name: _Set(each.data.model_copy(update=shared), built.parts[name], strict, each.weight)
+            for name, each in sorted(sources_of(data).items())
+        }
+    else:
+        sets = {"": _Set(data, built, strict)}
+    if len(sets) > 1:
+        everything = Traces.joined([t for each in sets.values() for t in (each.rows, each.given)])
+        for each in sets.values():
+            each.rows = each.rows.with_speakers_of(everything)
+            each.given = each.given.with_speakers_of(everything)
+    given, held = Traces.joined([each.given for each in sets.values()]), Traces()
+    for each in sets.values():
+        held = Traces.joined([held, each.hold_out(Traces.joined([given, held]))])
+    if data.keep_apart != "as_given":
+        for name, each in sets.items():
+            each.keep_apart(f" of the source {name}" * bool(name), given, held)
+    return {name: each.splits() for name, each in sets.items()}
 
 
-def _split_mixture(data: DataOptions, built: MixedSplits, strict: bool) -> ScannedSplits:
-    """Each source is split as it would be alone. Its name then goes in front of its rows' ids."""
+class _Set:
+    """One set's rows, while its sides are being chosen."""
+
+    def __init__(self, data: DataOptions, built: Splits, strict: bool, weight: float = 1) -> None:
+        self._data, size = data, data.validation_size
+        self._holds_out = bool(size and len(built.train) and not built.validation)
+        self._scan = (scan_rows if self._holds_out else _screen)(data, built.train, strict)
+        # Of a set that is not scanned, only a few rows are known, so none can be taken out.
+        self._may_lose_rows = bool(weight) and (self._holds_out or data.scan_rows)
+        own = {name: _screen(data, rows, strict) for name, rows in built.validation.items() if size}
+        self._digest = "".join(each.digest for each in (self._scan, *own.values()))
+        self._validation = {name: subsample(s.tasks, size, data.seed) for name, s in own.items()}
+        self.rows = self._traces(self._scan)
+        self.given = Traces.joined([self._traces(each) for each in own.values()])
+        self._trains = np.ones(len(self.rows), bool)  # for each good row
+        self._notes: list[str] = []
+
+    def hold_out(self, taken: Traces) -> Traces:
+        """Choose validation rows if the set needs some, and return what they keep from training."""
+        if not self._holds_out:
+            return Traces()
+        scan, size, count = self._scan, self._data.validation_size, len(self.rows)
+        if not count:
+            scan.tasks[0]  # every row is bad, so this raises the first one's error
+        wanted = size if isinstance(size, int) else max(1, round(size * count))
+        held = self._choose(wanted, taken) if wanted < count else np.arange(count)
+        if len(held) == count:
+            fix = "Lower it, or set it to 0."
+            if wanted < count:
+                fix = f"{_TIES}, and these all do. Give data.validation_path, or set the size to 0."
+            raise UserError(
+                f"data.validation_size={size} leaves none of the {count} rows to train on. {fix}"
+            )
+        self._trains[held] = False
+        out, rest = self.rows.where(~self._trains), self.rows.where(self._trains)
+        is_heard = out.share_speaker(rest)
+        if out.speakers.any() and not is_heard.any():
+            if isinstance(size, int):
+                held = np.sort(held[np.argsort(scan.split_hashes[held])[:size]])
+            message = "%d rows of %d speakers are held out, and %d of them are validated on."
+            log.info(message, len(out), count_speakers(out), len(held))
+        elif len(held) != wanted:
+            log.warning("%d rows are held out, not %d. %s.", len(held), wanted, _TIES)
+        self._validation = {"validation": subset(scan.tasks, scan.good[held])}
+        if is_heard.any():
+            self._notes.append(
+                f"The rows have too few speakers to hold any out ({count_speakers(self.rows)}), "
+                "so validation does not show how the model does on new ones. data.group_by with "
+                "their column holds one out, and data.keep_apart=recordings accepts this."
+            )
+        # A name that this set could not keep on one side is no reason to take rows from another.
+        speakers, recordings = out.speakers * ~is_heard, out.recordings * ~out.share_recording(rest)
+        return replace(out, speakers=speakers, recordings=recordings)
+
+    def keep_apart(self, source: str, given: Traces, held: Traces) -> None:
+        """Take out of training what it shares with the `given` and the `held` validation rows."""
+        if not (self._may_lose_rows and self._trains.any()):
+            return
+        rows, both = self.rows, Traces.joined([given, held])
+        if not self._take_out(rows.share_clip(both), 1, "a clip", source):
+            raise UserError(
+                f"Every training row{source} shares a clip with a validation row. Validate on "
+                "other clips, or set data.keep_apart=as_given to validate on training clips."
+            )
+        kinds = {"a recording": rows.share_recording, "a speaker": rows.share_speaker}
+        for what, share in kinds.items():
+            # A given set that shares much with training was made to test on those same voices.
+            for others, most in ((held, 1), (given, SPARE_SHARE)):
+                if not self._take_out(share(others), most, what, source):
+                    self._notes.append(
+                        f"{(share(others) & self._trains).sum():,} training rows{source} share "
+                        f"{what} with validation rows. That is too many to leave out, so "
+                        "validation does not show how the model does on new ones."
+                    )
+
+    def splits(self) -> ScannedSplits:
+        tasks = self._scan.tasks
+        if not self._trains.all():
+            tasks = subset(tasks, np.delete(np.arange(len(tasks)), self._scan.good[~self._trains]))
+        # With its speakers, even where they were not kept apart.
+        traces = self.rows if self.rows.speakers.any() else self._scan.traces
+        trained, notes = traces.where(self._trains), tuple(self._notes)
+        return ScannedSplits(tasks, self._validation, self._digest, trained, notes=notes)
+
+    def _traces(self, scan: Scan) -> Traces:
+        if self._data.keep_apart == "speakers":
+            return scan.traces
+        return replace(scan.traces, speakers=np.zeros_like(scan.traces.speakers))
+
+    def _choose(self, wanted: int, taken: Traces) -> Indices:
+        families, hashes = self._scan.families, self._scan.split_hashes
+        if self._data.keep_apart == "as_given":
+            return hold_out(families, hashes, wanted)
+        return choose_rows(families, hashes, self.rows, taken, wanted, self._data.seed)
+
+    def _take_out(self, rows: Mask, most: float, what: str, source: str) -> bool:
+        """False, and nothing changes, if they are all training rows or over the share `most`."""
+        count, total = (rows & self._trains).sum(), self._trains.sum()
+        if count == total or count > most * total:
+            return False
+        if count:
+            self._trains &= ~rows
+            self._notes.append(
+                f"{count:,} training rows{source} share {what} with validation rows, and are left "
+                "out. data.keep_apart=as_given trains on them."
+            )
+        return True
+
+
+def _join_sources(data: DataOptions, parts: Mapping[str, ScannedSplits]) -> ScannedSplits:
+    """A source's name goes in front of its rows' ids."""
     train: list[Sequence[Task]] = []
-    sets, shares, digests, keys = {}, [], [], []
-    for name, source in sorted(sources_of(data).items()):
-        own = source.data.model_copy(update={"scan_rows": data.scan_rows})
-        part = split_dataset(own, built.parts[name], strict)
+    sets, shares, trained = {}, [], []
+    for name, part in parts.items():
         for label, rows in part.validation.items():
             key = name if len(part.validation) == 1 else f"{name}/{label}"
             sets[key] = mapped(partial(_of_source, name), rows)
-        digests.append(part.digest)
-        if source.weight:
+        if weight := sources_of(data)[name].weight:
             if not len(part.train):
                 raise UserError(
                     f"The source {name} has no rows to train on. To validate on it alone, set "
                     f"data.sources.{name}.weight=0."
                 )
-            shares.append(Share(sum(map(len, train)), len(part.train), source.weight))
+            shares.append(Share(sum(map(len, train)), len(part.train), weight))
             train.append(mapped(partial(_of_source, name), part.train))
-            keys.append(part.train_keys)
-    return ScannedSplits(concatenated(train), sets, "".join(digests), np.concatenate(keys), shares)
+            trained.append(part.trained)
+    digest = "".join(part.digest for part in parts.values())
+    notes = tuple(dict.fromkeys(note for part in parts.values() for note in part.notes))
+    return ScannedSplits(concatenated(train), sets, digest, Traces.joined(trained), shares, notes)
 
 
 def _of_source(name: str, task: Task) -> Task:
@@ -130,8 +238,9 @@ def subsample(tasks: Sequence[Task], size: float | None, seed: int) -> Sequence[
     if not isinstance(size, int) or size >= len(tasks):
         return tasks
     split_hashes = np.fromiter((text_hash(f"{seed}/{i}") for i in range(len(tasks))), np.uint64)
-    return _subset(tasks, np.sort(np.argsort(split_hashes)[:size]))
+    return subset(tasks, np.sort(np.argsort(split_hashes)[:size]))
 
 
-def _subset(tasks: Sequence[Task], rows: Indices) -> Sequence[Task]:
-    return LazySequence(len(rows), lambda index: tasks[int(rows[index])])
+def subset(tasks: Sequence[Task], rows: Indices) -> Sequence[Task]:
+    kept = rows.astype(np.min_scalar_type(len(tasks)))  # it stays in memory for the whole run
+    return LazySequence(len(kept), lambda index: tasks[int(kept[index])])

@@ -1,68 +1,137 @@
-"""Noticing that a run's model is evaluated on the rows that it was trained on."""
+"""A model's record of what it was trained on, and keeping that out of its evaluation."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
-from numpy.typing import NDArray
 
+from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json, write_atomically
 from omni_rl.core.options import DataOptions
-from omni_rl.engine.storage.checkpoints import EXPORT_MARKER, is_checkpoint
+from omni_rl.core.types import Task
+from omni_rl.engine.dataset.scan import scan_rows
+from omni_rl.engine.dataset.splits import split_dataset, subset
+from omni_rl.engine.dataset.traces import Traces
+from omni_rl.engine.storage.checkpoints import EXPORT_MARKER, Checkpoints, is_checkpoint
 from omni_rl.engine.storage.run_folder import read_config
 
-_TRAINED_ROWS = "trained_rows.bin"  # in a run's folder: each training row's key, as 8 bytes
-# The keys that decide which rows are held out.
-_SPLIT_KEYS = ["path", "subset", "train_split", "validation_split", "validation_path"]
-_SPLIT_KEYS += ["validation_size", "seed", "group_by"]
+_TRACES = "trained_rows.npz"  # the `Traces` of a run's training rows, and of its base's
+_KEYS = "trained_rows.bin"  # in a run of format 1: each of its own rows' `row_key`, as 8 bytes
+RECORD_FILES = (_TRACES, _KEYS)  # a run's folder has some of these, and its exports get copies
+
+# The keys that decide which rows of a set are trained on.
+_SPLIT_KEYS = ["subset", "train_split", "validation_split", "validation_path", "validation_sets"]
+_SPLIT_KEYS += ["validation_size", "seed", "group_by", "ids", "keep_apart", "validate_on_test"]
+# If new voices are less of a set than this, it was made to test on the voices of training.
+_FEW_NEW = 0.1
 
 
-def record_trained_rows(run: Path, keys: NDArray[np.uint64]) -> None:
-    write_atomically(run / _TRAINED_ROWS, keys.astype("<u8").tobytes())
+def record_trained_rows(run: Path, trained: Traces, base: str | None) -> None:
+    """The record takes in that of `base`, the model that the run starts from."""
+    if (run / _TRACES).is_file() and Checkpoints(run).steps():
+        return  # a resume has the same rows, and its base's record may be gone by now
+    content = io.BytesIO()
+    np.savez(content, **vars(Traces.joined([trained, _read_record(base)])))
+    write_atomically(run / _TRACES, content.getvalue())
 
 
-def leakage_warning(model: str | None, data: DataOptions, split: str, keys: Sequence[int]) -> str:
-    """Empty unless `model` is from a run that trained on some of the rows with these `row_key`s."""
-    run = _run_of(Path(model).expanduser()) if model else None
-    if run is None or not (config := read_config(run, "algo")):
-        return ""
-    trained, file = config["data"], run / _TRAINED_ROWS
-    known = np.fromfile(file, "<u8") if file.is_file() else np.empty(0, np.uint64)
-    count = int(np.isin(np.array(keys, np.uint64), known).sum())
-    # A run of the first release has no keys, and a set that is not scanned has only a few.
-    knows_all = file.is_file() and trained["scan_rows"]
-    is_same_set = (trained["plugin"], _place(trained["path"])) == (data.plugin, _place(data.path))
-    if not (count or (not knows_all and is_same_set and split in ("all", "train"))):
-        return ""
-    found = f"{count if knows_all else 'Some'} of these {len(keys)} rows are training rows"
-    return f"{found} of the run in {run}, so the scores are too good. {_advice(trained)}"
+def trained_rows(models: Iterable[str | None], data: DataOptions, split: str) -> Traces:
+    """What any stage of these models trained on, as far as `split` of `data` may hold it."""
+    parts = []
+    for model in models:
+        parts.append(_read_record(model))
+        for folder in _lineage(model) if split in ("all", "train", "validation") else ():
+            config = read_config(folder, "algo")
+            # Such a run did not note every clip, so its split of this set is made again.
+            if config and not ((folder / _TRACES).is_file() and config["data"].get("scan_rows")):
+                parts += _split_again(config["data"], data)
+    return Traces.joined(parts)
 
 
-def _run_of(model: Path) -> Path | None:
-    if is_checkpoint(model):
-        return model.resolve().parent.parent
-    if not (model / EXPORT_MARKER).is_file():
-        return None
-    named = read_json(model / EXPORT_MARKER).get("run")
-    # The first release's exports name no run, and lie in its folder.
-    return (model.resolve() / (named or "..")).resolve()
+def unseen_rows(
+    data: DataOptions, tasks: Sequence[Task], trained: Traces, keep_all: bool
+) -> tuple[Sequence[Task], dict[str, Any]]:
+    """The rows to evaluate, and the entries of eval.json about those that were trained on."""
+    if not len(trained):
+        return tasks, {}
+    scan = scan_rows(data, tasks, strict=False)
+    rows = scan.traces
+    same = rows.share_clip(trained) | np.isin(rows.keys, trained.keys)
+    related = (rows.share_recording(trained) | rows.share_speaker(trained)) & ~same
+    if keep_all:
+        found = f"{same.sum()} of these {len(rows)} rows were trained on" * bool(same.any())
+        voices = f"{related.sum()} rows are by a speaker or from a recording that was trained on"
+        warning = ", and ".join(filter(None, [found, voices * bool(related.any())]))
+        return tasks, {"warning": f"{warning}, so the scores are too good."} if warning else {}
+    if same.any() and same.all():
+        raise UserError(
+            f"The model was trained on all of these {len(rows)} rows. Evaluate it on other data, "
+            "or set eval.trained_rows=true to score them anyway."
+        )
+    notes: dict[str, Any] = {}
+    if related.sum() > (1 - _FEW_NEW) * (~same).sum():
+        notes["warning"] = (
+            f"{related.sum()} of the {(~same).sum()} rows are by a speaker or from a recording "
+            "that was trained on, so the scores do not show how the model does on new ones."
+        )
+        related[:] = False
+    notes |= {"trained_rows": int(same.sum()), "trained_speaker_rows": int(related.sum())}
+    return subset(tasks, np.delete(np.arange(len(tasks)), scan.good[same | related])), notes
+
+
+def _read_record(model: str | None) -> Traces:
+    parts: list[Traces] = []
+    for folder in _lineage(model):
+        try:
+            if (file := folder / _TRACES).is_file():
+                with np.load(file, allow_pickle=False) as arrays:
+                    return Traces.joined([*parts, Traces.of(arrays)])
+            if (file := folder / _KEYS).is_file():
+                keys = np.fromfile(file, "<u8")
+                parts.append(Traces(keys, np.zeros_like(keys), np.zeros_like(keys)))
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+            raise UserError(
+                f"{file} is damaged ({error}), so the model's training rows are not known. "
+                "Put it back, or delete it to go on without."
+            ) from None
+    return Traces.joined(parts)
+
+
+def _lineage(model: str | None) -> Iterator[Path]:
+    """The model's folder, then its run's, then those of that run's base, and so on."""
+    seen = set()
+    folder = Path(model).expanduser().resolve() if model else None
+    while folder and folder.is_dir() and folder not in seen:
+        seen.add(folder)
+        yield folder
+        folder = _made_from(folder)
+
+
+def _made_from(folder: Path) -> Path | None:
+    if is_checkpoint(folder):
+        return folder.parent.parent
+    if (folder / EXPORT_MARKER).is_file():
+        # The first release's exports name no run, and lie in its folder.
+        return (folder / (read_json(folder / EXPORT_MARKER).get("run") or "..")).resolve()
+    config = read_config(folder, "algo")
+    return _place(config["model"].get("path")) if config else None
+
+
+def _split_again(saved: Mapping[str, Any], data: DataOptions) -> Iterator[Traces]:
+    """The training rows of `data` under a run's `saved` data options, if it is that run's set."""
+    for source in saved.get("sources", {}).values():
+        if source["weight"]:
+            yield from _split_again(source["data"], data)
+    if (saved["plugin"], _place(saved["path"])) == (data.plugin, _place(data.path)):
+        keys = {key: saved[key] for key in _SPLIT_KEYS if key in saved}
+        same = data.model_copy(update=keys | {"scan_rows": True})
+        yield split_dataset(same, same.build(), strict=False).trained
 
 
 def _place(path: str | None) -> Path | None:
     return Path(path).expanduser().resolve() if path else None
-
-
-def _advice(data: Mapping[str, Any]) -> str:
-    if str(data["path"]).startswith(("Tasks(", "Dataset(")):  # no words can name data from Python
-        return "Pass rows that it was not trained on."
-    if "sources" in data:
-        return "For its own held-out rows, give its source's data keys and eval.split=validation."
-    if not data["validation_size"]:
-        return "That run held no rows out, so evaluate it on other data."
-    words = [f"data.{key}={data[key]}" for key in _SPLIT_KEYS if data.get(key) is not None]
-    chosen = shlex.join([f"data={data['plugin']}", *words, "eval.split=validation"])
-    return f"For its own held-out rows, give: {chosen}"

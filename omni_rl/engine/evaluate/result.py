@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.engine.report.folders import Evaluation
-from omni_rl.engine.report.tables import evaluation_table, table_text
+from omni_rl.engine.report.tables import evaluation_remarks, evaluation_table, table_text
 from omni_rl.engine.storage.checkpoints import FORMAT_VERSION
 from omni_rl.scoring.formats import show_interval, show_score
 
@@ -71,6 +71,7 @@ def _remarks(summary: Mapping[str, Any]) -> Iterator[str]:
         "unmatched": "predictions have an id that is not in this split, and are left out",
     }
     yield from (f"{summary[key]} {remark}." for key, remark in remarks.items() if summary.get(key))
+    yield from evaluation_remarks(summary)
     if "warning" in summary:
         yield f"WARNING: {summary['warning']}"
 

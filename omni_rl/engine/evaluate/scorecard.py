@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +13,18 @@ from statistics import fmean
 from typing import Any
 
 from omni_rl.core.errors import UserError, did_you_mean
-from omni_rl.core.files import write_json
+from omni_rl.core.files import write_atomically, write_json
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory, digest
-from omni_rl.engine.evaluate.scorer import EvalRow, Replies, Score, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, Replies, Score, Scorer, clustering
 from omni_rl.engine.evaluate.worst import worst_replies
+from omni_rl.engine.report.folders import PAIRING_FILE
 from omni_rl.engine.report.samples import MAX_MISTAKES
 from omni_rl.engine.rollout.episodes import means
 from omni_rl.engine.storage.checkpoints import FORMAT_VERSION
 from omni_rl.metrics.accuracy import Accuracy
-from omni_rl.scoring.statistics import pass_at_k, wilson_interval
+from omni_rl.scoring.statistics import pass_at_k, share_interval
 
 USUAL_BREAKDOWNS = (
     *("task", "difficulty", "sub-category", "category", "modality", "question_type"),
@@ -42,10 +44,11 @@ class Scorecard:
         """`read` gives the task of a row's index, with its media."""
         files = {
             "predictions.json": [self._prediction(row) for row in self.rows],
-            "bootstrap.json": {name: self._resamples(name) for name in self._chosen_scores},
             "worst.json": {"replies": worst_replies(self.rows, self.scorer, read, MAX_MISTAKES)},
             "eval.json": self.summary,
         }
+        # Without indentation, which would give each number a line.
+        write_atomically(folder / PAIRING_FILE, json.dumps(self._pairing()))
         for name, content in files.items():
             if predictions or name != "predictions.json":
                 write_json(folder / name, content)
@@ -60,11 +63,13 @@ class Scorecard:
         by_text = ("official", getattr(self.data, "own_rule", "exact_alnum"))
         rules = {name: Accuracy.of(self.data, name) for name in by_text}
         rules[self._rule] = self._accuracy
+        clusters = clustering([row for row in self.rows if row.counts])
         return {
             "format_version": FORMAT_VERSION,
             "data": self.data.plugin,
             **self.notes,
             "scores": {name: self._entry(name) for name in self.scorer.chosen},
+            "resampled": {"unit": clusters.unit, "count": clusters.count, "only": clusters.only},
             "rule": self._rule,
             **_tally(scored, self._accuracy),
             "silent_accuracy": self._scores["accuracy"].silent if scored else None,
@@ -136,13 +141,20 @@ class Scorecard:
             "percent": getattr(options, "percent", False),
         }
 
-    def _resamples(self, name: str) -> dict[str, Any]:
-        """`basis` is equal in two evaluations only if their resamples can be subtracted."""
-        options = self.scorer.chosen[name].model_dump_json(
-            exclude={"timeout", "on_error", "weight", "percent", "higher_is_better"}
-        )
-        rows = sorted((row.task.id, row.task.answer) for row in self.rows if name in row.counts)
-        return {"basis": digest(options, rows), "resamples": self._scores[name].resamples}
+    def _pairing(self) -> dict[str, Any]:
+        """What the report needs to compare this evaluation with another."""
+        scores = {}
+        for name in self._chosen_scores:
+            options = self.scorer.chosen[name].model_dump_json(
+                exclude={"timeout", "on_error", "weight", "percent", "higher_is_better"}
+            )
+            score = self._scores[name]
+            scores[name] = {
+                "options": digest(options),
+                "is_ratio": score.is_ratio,
+                "terms": score.terms,
+            }
+        return {"voices": {row.task.id: row.voice for row in self.rows}, "scores": scores}
 
     def _prediction(self, row: EvalRow) -> dict[str, Any]:
         task, is_scored = row.task, _is_judged(row)
@@ -221,18 +233,19 @@ def _verdicts(task: Task, replies: Replies, rule: Accuracy) -> list[bool]:
 
 def _tally(rows: Sequence[EvalRow], rule: Accuracy) -> dict[str, Any]:
     """A question with several samples counts once, as the share of them that is correct."""
-    shares = []
-    for row in rows:
+    shares, counted = [], []
+    for row in sorted(rows, key=lambda row: row.task.id):  # as `Scorer.scores` has them
         verdicts = [rule.verdict(row.task, as_trajectory(row.task, each)) for each in row.replies]
         # With a gold answer, None is a reply that the rule leaves out.
         if kept := [bool(each) for each in verdicts if each is not None or not row.task.answer]:
             shares.append(fmean(kept))
+            counted.append(row)
     correct, total = fsum(shares), len(shares)
     return {
         "accuracy": correct / total if total else None,
         "correct": int(correct) if correct.is_integer() else correct,
         "total": total,
-        "interval": list(wilson_interval(correct, total)) if total else None,
+        "interval": list(share_interval(shares, clustering(counted).labels)) if total else None,
     }
 
 

@@ -11,12 +11,14 @@ from functools import partial
 from omni_rl.core.options import DataOptions, MetricOptions, RewardOptions
 from omni_rl.core.protocols import Counts, Metric
 from omni_rl.core.types import Task
-from omni_rl.engine.dataset.scan import row_key
+from omni_rl.data.provenance import voice_of
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory
 from omni_rl.engine.rollout.plugin_calls import PluginCaller, SkippedCallError
 from omni_rl.metrics.accuracy import AccuracyOptions
 from omni_rl.metrics.mean import Mean, MeanReward
-from omni_rl.scoring.statistics import bootstrap, percentile_interval, wilson_interval
+from omni_rl.scoring import statistics
+from omni_rl.scoring.clusters import Clustering, Voice
+from omni_rl.scoring.edits import EditCounter
 
 Replies = tuple[Reply | None, ...]  # one for each sample; None is a reply that is missing
 
@@ -26,7 +28,7 @@ class EvalRow:
     """One question, its replies, and each metric's counts, averaged over the samples."""
 
     index: int  # in the split
-    key: int  # `row_key`
+    voice: Voice
     task: Task  # without its media, so that a whole set fits in memory
     replies: Replies
     silent: Replies  # with the audio silenced; empty if that was not asked, or there is no audio
@@ -41,7 +43,8 @@ class Score:
     interval: tuple[float, float]  # 95%
     silent: float | None  # over the same rows; None if no row was silenced
     rows: int
-    resamples: Sequence[float]  # the bootstrap's, from which two runs are compared
+    terms: Mapping[str, Sequence[float]]  # by id; two evaluations are compared from these
+    is_ratio: bool  # if so, any subset of the terms gives the score of those rows
 
 
 class Scorer:
@@ -78,7 +81,7 @@ class Scorer:
         messages = tuple(replace(m, parts=(m.text,)) for m in task.messages)
         text_only = replace(task, messages=messages, columns={})
         return EvalRow(
-            index, row_key(task), text_only, replies, silent, counts, silent_counts, tuple(failed)
+            index, voice_of(task), text_only, replies, silent, counts, silent_counts, tuple(failed)
         )
 
     def value(self, name: str, rows: Iterable[EvalRow]) -> float | None:
@@ -88,21 +91,33 @@ class Scorer:
 
     def scores(self, rows: Sequence[EvalRow]) -> dict[str, Score]:
         """By metric, for those that apply to some row."""
-        # In the order of their ids, so that two evaluations' resamples are paired.
+        # In the order of their ids, so that rounding does not depend on the order of a file.
         rows = sorted(rows, key=lambda row: row.task.id)
         applicable = {name: [row for row in rows if name in row.counts] for name in self._metrics}
         return {name: self._score(name, each) for name, each in applicable.items() if each}
 
     def _score(self, name: str, rows: Sequence[EvalRow]) -> Score:
         metric, counts = self._metrics[name], [row.counts[name] for row in rows]
-        value = float(metric.reduce(_totals(counts)))
-        resamples = bootstrap(counts, metric.reduce)
-        interval = percentile_interval(resamples)
-        if isinstance(metric, Mean) and all(_is_share_of_samples(name, row) for row in rows):
-            interval = wilson_interval(_totals(counts)["sum"], len(rows))
+        value = float(metric.reduce(totals := _totals(counts)))
+        clusters = clustering(rows).labels
+        terms: statistics.Terms
+        if isinstance(metric, EditCounter):
+            terms = [(each["edits"], each["length"]) for each in counts]
+            interval = statistics.rate_interval(terms, clusters)
+        elif isinstance(metric, Mean):
+            terms = [(each["sum"], each["rows"]) for each in counts]
+            if all(_is_share_of_samples(name, row) for row in rows):
+                interval = statistics.share_interval([each["sum"] for each in counts], clusters)
+            else:
+                interval = statistics.mean_interval(terms, clusters)
+        else:
+            terms = statistics.linear_terms(counts, totals, metric.reduce)
+            interval = statistics.mean_interval(terms, clusters)
         silent = float(metric.reduce(_totals([row.silent_counts[name] for row in rows])))
         was_silenced = any(row.silent for row in rows)
-        return Score(value, interval, silent if was_silenced else None, len(rows), resamples)
+        by_id = {row.task.id: term for row, term in zip(rows, terms, strict=True)}
+        is_ratio = isinstance(metric, EditCounter | Mean)
+        return Score(value, interval, silent if was_silenced else None, len(rows), by_id, is_ratio)
 
     async def _count(self, name: str, task: Task, replies: Replies) -> Counts | None:
         samples = []
@@ -111,6 +126,10 @@ class Scorer:
             if counts := await self._caller.call(name, task, count, several=True):
                 samples.append(counts)
         return {key: total / len(samples) for key, total in _totals(samples).items()} or None
+
+
+def clustering(rows: Sequence[EvalRow]) -> Clustering:
+    return Clustering.of([row.voice for row in rows])
 
 
 def _totals(rows: Iterable[Counts]) -> dict[str, float]:

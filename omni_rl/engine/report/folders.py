@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +17,13 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
 
 Curve: TypeAlias = Mapping[int, float]  # by step, in order
+
+PAIRING_FILE = "pairing.json"
+# The counts in eval.json of rows that the model is not scored on, and what is said of each.
+LEFT_OUT = {
+    "trained_rows": "rows that the model was trained on are left out",
+    "trained_speaker_rows": "rows whose speaker or recording it was trained on are left out",
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,14 @@ class Evaluation:
         names = {"value": "accuracy", "interval": "interval", "silent": "silent_accuracy"}
         accuracy = {key: self.scores.get(name) for key, name in names.items()}
         return self.scores.get("scores") or {"accuracy": {**accuracy, "percent": True}}
+
+    @property
+    def left_out(self) -> bool:
+        return any(self.scores.get(key) for key in LEFT_OUT)
+
+    @cached_property
+    def pairing(self) -> Mapping[str, Any]:
+        return read_optional(self.folder / PAIRING_FILE)
 
 
 def read_folders(given: Sequence[Path]) -> list[Training | Evaluation]:

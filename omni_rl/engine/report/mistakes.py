@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from omni_rl.engine.report.folders import Evaluation
+from omni_rl.engine.report.pairing import pairings
 from omni_rl.engine.report.samples import Question, SampleReader
-from omni_rl.engine.report.tables import Table, pairings, row_gains
+from omni_rl.engine.report.tables import Table
 
 _MATRIX_LABELS = 12  # with more answers than this, the commonest confusions are listed instead
 _LISTED = 20  # confusions, gained rows or lost rows
@@ -47,11 +48,12 @@ def confusion_tables(runs: Sequence[Evaluation]) -> Iterator[Table]:
 def changes(runs: Sequence[Evaluation], reader: SampleReader) -> Iterator[Changes]:
     """By each pair's first metric, the largest changes first."""
     shown = set()
-    for first, second, metric in pairings(runs):
-        if (first.name, second.name) in shown:
+    for pair in pairings(runs):
+        first, second, metric = pair.first, pair.second, pair.metric
+        if pair.obstacle or (first.name, second.name) in shown:
             continue
         shown.add((first.name, second.name))
-        gains = row_gains(first, second, metric)
+        gains = pair.gains()
         for word, sign in (("gained", 1), ("lost", -1)):
             if ids := sorted(
                 (k for k in gains if sign * gains[k] > 0), key=lambda k: -abs(gains[k])

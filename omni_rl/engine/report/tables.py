@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from omni_rl.engine.report.folders import Evaluation, Training, read_optional
+from omni_rl.engine.report.folders import LEFT_OUT, Evaluation, Training
+from omni_rl.engine.report.pairing import Pair, pairings
+from omni_rl.scoring.clusters import caveat
 from omni_rl.scoring.formats import MISSING, show_interval, show_score
-from omni_rl.scoring.statistics import paired_difference, percentile_interval
 
 MAX_ROWS = 60  # of a breakdown
 _RECENT_STEPS = 10
@@ -100,6 +101,7 @@ def _training(runs: Sequence[Training]) -> Table:
         f"Reward and loss are means of the last {_RECENT_STEPS} steps. The other columns are of "
         "validation; silenced is the last validation without its sound."
     )
+    note = " ".join([note, *(remark for run in runs for remark in _few_clusters(run))])
     return Table("Training", [*header, "last, 95% interval", "metric"], rows, note if rows else "")
 
 
@@ -121,88 +123,73 @@ def evaluation_table(runs: Sequence[Evaluation]) -> Table:
                 cells = [_share(tally), show_interval(tally["interval"]), MISSING, MISSING]
                 rows.append([run.name, f"accuracy ({rule})", *cells])
     header = ["run", "metric", "score", "95% interval", "silenced", "chance"]
-    notes = (
-        f"{run.name}: {n} replies name no option."
-        for run in runs
-        if (n := run.scores.get("no_option"))
-    )
+    notes = []
+    for run in runs:
+        no_option = [f"{n} replies name no option."] if (n := run.scores.get("no_option")) else []
+        if remarks := [*no_option, *evaluation_remarks(run.scores)]:
+            notes.append(f"{run.name}: {' '.join(remarks)}")
     return Table("Evaluation", header, rows, " ".join(notes))
 
 
-def pairings(runs: Sequence[Evaluation]) -> Iterator[tuple[Evaluation, Evaluation, str]]:
-    """For each metric, each evaluation after the first one of the same rows."""
-    alike: dict[tuple[str, Hashable], list[Evaluation]] = {}
-    for run in runs:
-        for name in run.metrics:
-            if basis := _basis(run, name):
-                alike.setdefault((name, basis), []).append(run)
-    for (name, _), (first, *others) in alike.items():
-        yield from ((first, other, name) for other in others)
-
-
-def row_gains(first: Evaluation, second: Evaluation, name: str) -> dict[str, float]:
-    """By id, how much better the second scores each row."""
-    before, after = (
-        _verdicts(run) if name == "accuracy" else _row_scores(run, name) for run in (first, second)
-    )
-    sign = 1 if second.metrics[name].get("higher_is_better", True) else -1
-    return {key: sign * (after[key] - before[key]) for key in before if key in after}
+def evaluation_remarks(summary: Mapping[str, Any]) -> Iterator[str]:
+    """What an eval.json leaves out, and what its intervals rest on."""
+    if counts := [f"{summary[key]} {text}." for key, text in LEFT_OUT.items() if summary.get(key)]:
+        yield from counts
+        yield "eval.trained_rows=true scores them too."
+    if resampled := summary.get("resampled"):
+        if remark := caveat(**resampled):
+            yield remark
+        elif resampled["unit"] != "rows":
+            yield f"The intervals resample {resampled['count']} {resampled['unit']}."
 
 
 def _differences(runs: Sequence[Evaluation]) -> Table:
-    rows = [
-        [f"{other.name} minus {first.name}", *_difference(first, other, name), name]
-        for first, other, name in pairings(runs)
-    ]
-    note = (
+    pairs = list(pairings(runs))
+    rows = [_difference(pair) for pair in pairs if not pair.obstacle]
+    notes = [
         "Paired row by row; gained and lost count the rows that got better and worse. An interval "
         "that includes 0 does not show that either is better."
-    )
-    if any("model_outputs" in row for run in runs for row in run.predictions.values()):
-        note += " Accuracy compares only each question's first sample."
-    if not rows:
-        note = "No two of these have predictions for the same questions." if len(runs) > 1 else ""
-    return Table(
-        "Difference", ["runs", "paired difference", "gained", "lost", "metric"], rows, note
-    )
+    ] * bool(rows)
+    if rows and any("model_outputs" in row for run in runs for row in run.predictions.values()):
+        notes.append("Accuracy compares only each question's first sample.")
+    for pair in pairs:
+        names = f"{pair.second.name} and {pair.first.name}"
+        if pair.obstacle:
+            notes.append(f"{names} cannot be paired by {pair.metric}: {pair.obstacle}.")
+            continue
+        if pair.is_partial:
+            notes.append(f"{names} are compared on the {len(pair.ids)} rows that both score.")
+        notes.append(caveat(pair.clustering.unit, pair.clustering.count, pair.clustering.only))
+    if len(runs) > 1 and not pairs:
+        notes.append("No two of these have the same metric.")
+    header = ["runs", "paired difference", "gained", "lost", "metric", "resampled"]
+    return Table("Difference", header, rows, " ".join(filter(None, dict.fromkeys(notes))))
 
 
-def _basis(run: Evaluation, name: str) -> Hashable:
-    """Equal for evaluations that can be paired. Ids alone would pair any two numbered sets."""
-    if name == "accuracy":
-        return frozenset((key, str(run.predictions[key]["answer"])) for key in _verdicts(run))
-    return _bootstrap(run, name).get("basis")
-
-
-def _difference(first: Evaluation, second: Evaluation, name: str) -> list[str]:
-    if name == "accuracy":
-        paired = paired_difference(_verdicts(first), _verdicts(second))
-        return [str(paired), str(paired.gained), str(paired.lost)]
-    score = second.metrics[name]
-    resamples = zip(*(_bootstrap(run, name)["resamples"] for run in (first, second)), strict=True)
-    interval = percentile_interval([after - before for before, after in resamples])
+def _difference(pair: Pair) -> list[str]:
+    percent = pair.second.metrics[pair.metric]["percent"]
+    difference, interval = pair.difference()
     change, low, high = (
-        f"{100 * value:+.1f}" if score["percent"] else f"{value:+.3g}"
-        for value in (score["value"] - first.metrics[name]["value"], *interval)
+        f"{100 * value:+.1f}" if percent else f"{value:+.3g}" for value in (difference, *interval)
     )
-    moves = row_gains(first, second, name).values()
-    text = f"{change}{' points' * score['percent']} (95% interval {low} to {high})"
-    return [text, str(sum(move > 0 for move in moves)), str(sum(move < 0 for move in moves))]
+    moves, clusters = pair.gains().values(), pair.clustering
+    return [
+        f"{pair.second.name} minus {pair.first.name}",
+        f"{change}{' points' * percent} (95% interval {low} to {high})",
+        str(sum(move > 0 for move in moves)),
+        str(sum(move < 0 for move in moves)),
+        pair.metric,
+        f"{clusters.count} {clusters.unit}",
+    ]
 
 
-def _bootstrap(run: Evaluation, name: str) -> Mapping[str, Any]:
-    return read_optional(run.folder / "bootstrap.json").get(name, {})
-
-
-def _row_scores(run: Evaluation, name: str) -> dict[str, float]:
-    scores = {key: row.get("scores", {}).get(name) for key, row in run.predictions.items()}
-    return {key: score for key, score in scores.items() if score is not None}
-
-
-def _verdicts(run: Evaluation) -> dict[str, bool]:
-    """A row without a gold answer has no verdict."""
-    rows = run.predictions.items()
-    return {key: row["correct"] for key, row in rows if row.get("correct") is not None}
+def _few_clusters(run: Training) -> Iterator[str]:
+    for prefix in dict.fromkeys(curve.prefix for curve in run.validation_curves):
+        for unit in ("speakers", "recordings"):
+            if counts := list(run.curves.get(f"{prefix}/{unit}", {}).values()):
+                only = unit.removesuffix("s") * (counts[-1] == 1)
+                if remark := caveat(unit, int(counts[-1]), only):
+                    yield f"{run.name}, {prefix}: {remark}"
 
 
 def _recent(run: Training, metric: str) -> str:

@@ -18,7 +18,7 @@ from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
 from omni_rl.engine.evaluate.replies import Reply
 from omni_rl.engine.evaluate.scorecard import chance
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, Scorer, clustering
 from omni_rl.engine.evaluate.worst import shown_reply, worst_replies
 from omni_rl.engine.rollout.episodes import EpisodeRunner, means
 from omni_rl.engine.storage.run_logger import Validation
@@ -122,6 +122,11 @@ async def validate_answers(
         metrics[f"{name}_low"], metrics[f"{name}_high"] = score.interval
         if score.silent is not None:
             metrics[f"silent_{name}"] = score.silent
+    clusters = clustering([row for row in done if row.counts])
+    if clusters.only:
+        metrics[f"{clusters.only}s"] = 1
+    if clusters.unit != "rows":
+        metrics[clusters.unit] = clusters.count
     if (guessing := chance([row.task for row in done if "accuracy" in row.counts])) is not None:
         metrics["chance"] = guessing
     metrics |= Counter(f"{name}_failed" for row in done for name in row.failed_metrics)

@@ -127,7 +127,8 @@ def test_a_checkpoint_answers_as_its_export_does(data, tmp_path):
     outputs = []
     for number, model in enumerate(models):
         folder = tmp_path / f"eval{number}"
-        assert main(["eval", model, *data, short, "eval.limit=2", f"run.dir={folder}"]) == 0
+        rows = ("eval.limit=2", "eval.trained_rows=true")
+        assert main(["eval", model, *data, short, *rows, f"run.dir={folder}"]) == 0
         outputs.append([row["model_output"] for row in results(folder)[1]])
     assert outputs[0] == outputs[1] != outputs[2]
     assert main(["eval", models[0], *data, f"run.dir={run}"]) == 2  # not into a training folder

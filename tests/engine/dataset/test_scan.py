@@ -48,7 +48,12 @@ def readers(tmp_path, monkeypatch):
 def summary(table, **options):
     splits = open_splits(McqOptions(path=table, validation_size=10, **options))
     held_out = [task.id for task in splits.validation["validation"]]
-    return splits.digest, splits.train_keys.tolist(), held_out, faults(splits.train)
+    return (
+        splits.digest,
+        [each.tolist() for each in vars(splits.trained).values()],
+        held_out,
+        faults(splits.train),
+    )
 
 
 def test_workers_and_the_kept_scan_give_what_one_process_does(

@@ -32,6 +32,7 @@ def commands(tiny, tmp_path):
             train = write_jsonl(tmp_path / "train.jsonl", on or rows_of([("a", "a")]))
             given = [*model, "data=chat", f"data.path={train}", "algo.prompts_per_step=1"]
             given += [f"data.validation_path={write_jsonl(tmp_path / 'held.jsonl', rows)}"]
+            given.append("data.keep_apart=as_given")  # every row has the same clip
             given += ["algo.group_size=2", "algo.kl_coef=0", "run.export=false", "run.steps=1"]
             assert main([*given, "run.eval_at_start=false", "run.dir=run", *words]) == status
             return status or lines(tmp_path / "run/metrics.jsonl")

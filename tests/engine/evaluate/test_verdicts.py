@@ -3,13 +3,10 @@
 import json
 import random
 import re
-import shlex
-import shutil
 
 import pytest
 
 from omni_rl import Trajectory
-from omni_rl.cli.main import main
 from tests.support.runs import lines
 from tests.support.scripted import Scripted, rows_of
 
@@ -92,32 +89,3 @@ def test_a_row_that_the_reward_cannot_judge_is_a_bad_row(commands, capsys):
     words = ("algo.prompts_per_step=2", "data.on_bad_row=skip", "data.shuffle=false")
     assert commands.train(rows[:1], *words, on=rows)[0]["data/skipped_rows"] == 1
     assert "has no gold answer" in capsys.readouterr().err
-
-
-def test_evaluating_on_training_rows_says_so(tiny, tmp_path, capsys):
-    rows = [{"id": n, "prompt": f"Say {n}.", "answer": str(n)} for n in range(10)]
-    (tmp_path / "my rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    shutil.copy("my rows.jsonl", "copy.jsonl")
-    short = "sampler.max_new_tokens=2"
-    training = ["algo=sft", f"model.path={tiny('qwen2_5_omni').folder}", "run.steps=1", short]
-    training += ["data=chat", "data.path=my rows.jsonl", "data.validation_size=3", "data.seed=5"]
-    assert main([*training, "run.dir=run", "run.eval_at_start=false"]) == 0
-    assert main(["export", "checkpoint=run/checkpoints/step_1", "to=out/export"]) == 0
-
-    def warning(model, *words):
-        folder = tmp_path / f"eval{len(list(tmp_path.glob('eval*')))}"
-        assert main(["eval", f"model.path={model}", short, f"run.dir={folder}", *words]) == 0
-        summary = json.loads((folder / "eval.json").read_text())
-        is_loud = [
-            "WARNING" in capsys.readouterr().out,
-            "Warning." in (folder / "report.html").read_text(),
-        ]
-        assert is_loud == ["warning" in summary] * 2
-        return summary.get("warning"), summary["total"]
-
-    for model in ("run/model", "run/checkpoints/step_1", "out/export"):
-        text, _ = warning(model, "data=chat", "data.path=copy.jsonl")
-        assert text.startswith("7 of these 10 rows are training rows")
-    assert warning("run/model", *shlex.split(text.partition("give: ")[2])) == (None, 3)
-    (tmp_path / "run/trained_rows.bin").unlink()  # as in a run of the first release
-    assert warning("run/model", "data=chat", "data.path=my rows.jsonl")[0].startswith("Some of")
