@@ -64,7 +64,8 @@ def test_it_trains_and_evaluates_inside_a_running_event_loop(small, capsys):
     replies = [
         row["model_output"] for row in json.loads((result.dir / "predictions.json").read_text())
     ]
-    assert result.scores["length"]["value"] == pytest.approx(sum(map(len, replies)) / 6)
+    assert result.scores["length"]["value"] == pytest.approx(sum(map(len, replies)) / 2)
+    assert result["trained_rows"] == 4
     assert set(seen) == {task.id for task in TASKS}
 
     # The checkpoint opens without the reward or the tasks.

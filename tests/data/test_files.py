@@ -96,8 +96,8 @@ def test_damaged_utf8_is_not_taken_for_cp1252(tmp_path):
 def test_a_folder_of_packed_tables_has_splits(tmp_path):
     pd.DataFrame(ROWS).to_csv(tmp_path / "train.csv.gz")
     pd.DataFrame(ROWS[:1]).to_excel(tmp_path / "test.xlsx")
-    splits = McqOptions(path=str(tmp_path)).build()
-    assert (len(splits.train), len(splits.validation["test"])) == (2, 1)
+    options = McqOptions(path=str(tmp_path))
+    assert (len(options.build().train), len(options.build_test())) == (2, 1)
 
 
 def test_a_workbook_gives_what_was_typed_and_no_sheet_is_chosen_by_chance(tmp_path):

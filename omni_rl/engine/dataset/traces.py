@@ -16,7 +16,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 FILE_END = 2**31 - 1  # ms; the end of a clip that runs to the end of its file
 
 _PER_ROW = ("keys", "speakers", "recordings")
-_TYPES = {"owners": np.int32, "starts": np.int32, "ends": np.int32}  # the others are hashes
+_TYPES: dict[str, Any] = dict.fromkeys(["owners", "starts", "ends"], np.int32)  # others are hashes
 
 
 def _no_hashes() -> Hashes:
