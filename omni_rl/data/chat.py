@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from omni_rl.core.errors import BadRowError
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.data import choices, mcq
 from omni_rl.data.choices import OptionLetters
+from omni_rl.data.context import Context
 from omni_rl.data.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.messages import listed, read_reply, reply_text, with_thought
+from omni_rl.data.messages import (
+    as_targets,
+    ends_in_reply,
+    listed,
+    read_reply,
+    reply_text,
+    with_thought,
+)
 from omni_rl.data.rows import Row, Table, cell_text, column_key
 from omni_rl.data.table_data import RowParser
-from omni_rl.scoring.answers import parse_reply, tagged_reply
+from omni_rl.data.written import COLUMN, Source, installed_set, scored_as
+from omni_rl.scoring.answers import is_correct_official, parse_reply, tagged_reply
 
 
 class ChatColumns(ConversationColumns):
@@ -33,8 +44,15 @@ class ChatOptions(ConversationOptions):
     """Message rows as TRL, ms-swift, LlamaFactory, verl and NeMo write them."""
 
     columns: ChatColumns = ChatColumns()
+    turns: Literal["all", "last"] = "all"
+    """The replies that SFT trains on. With `last`, earlier ones are only context."""
     option_letters: OptionLetters = "auto"
-    """Whether the A. and B. in front of options are labels to `strip`, or initials to `keep`."""
+    """Whether the A. and B. in front of options are labels to `strip`, or initials to `keep`.
+    Where the rows leave it open, `auto` stops, and `guess` takes the likelier reading."""
+
+    scored_as: str | None = None
+    """The `data` choice, such as asr or mmau, whose rewards, metrics and rule judge the rows. By
+    default, that of the set that `filter` took them from."""
 
     usual_columns = {
         **ConversationOptions.usual_columns,
@@ -43,6 +61,44 @@ class ChatOptions(ConversationOptions):
         "references": ["references"],
         "options": mcq.USUAL_COLUMNS["options"],
     }
+
+    @property
+    def trains_every_turn(self) -> bool:
+        return self.turns == "all"
+
+    @property
+    def source_name(self) -> str | None:
+        return scored_as(self.scored_as, self.path)
+
+    @property
+    def headline_rule(self) -> Any:  # type: ignore[override]
+        return self._from_source("headline_rule", DataOptions.headline_rule)
+
+    @property
+    def prediction_key(self) -> Any:  # type: ignore[override]
+        return self._from_source("prediction_key", DataOptions.prediction_key)
+
+    @property
+    def own_rule(self) -> Any:
+        return self._from_source("own_rule", "exact_alnum")
+
+    @property
+    def breakdowns(self) -> Any:
+        return self._from_source("breakdowns", ())
+
+    @property
+    def official_verdict(self) -> Any:
+        return self._from_source("official_verdict", is_correct_official)
+
+    def _from_source(self, name: str, default: Any) -> Any:
+        if not (source := self.source_name):
+            return default
+        if (options := installed_set(source)) is None:
+            raise UserError(
+                f"{self.path} is to be scored as data={source}, which is not installed. Install "
+                "it, or set data.scored_as=chat."
+            )
+        return getattr(options.model_construct(), name, default)
 
     def row_parser(self, table: Table) -> RowParser:
         found = self.find_columns(table)
@@ -61,28 +117,28 @@ class ChatOptions(ConversationOptions):
             cell = row.get(found["options"])
             return choices.split_options(cell, "|") if cell else []
 
-        clean = choices.option_cleaner(table, option_cells, self.option_letters)
+        # The options that `filter` writes have lost their labels already.
+        letters = "keep" if context.has(COLUMN) else self.option_letters
+        clean, source = choices.option_cleaner(table, option_cells, letters), self.source_name
 
         def parse(row: Row, task_id: str) -> Task:
-            prompt, ending = context.question(row, found["messages"]), row.get(found["reply"])
-            if isinstance(ending := listed(ending), list) and len(ending) > 1:
-                # A completion of several turns, such as a tool call, its result and the reply.
-                if not isinstance(start := listed(prompt), list):
-                    start = [{"role": "user", "content": prompt}]
-                prompt, ending = start + ending, None
+            if context.has(COLUMN) and not self.scored_as:
+                _require_source(row, source)
+            golds = _texts(row, found["answer"]) + _texts(row, found["references"], is_list=True)
+            golds = golds or _texts(row, context.gold_column)
+            prompt, ending = self._cells(row, found, context, has_gold=bool(golds))
             messages = self.conversation(prompt, row, found, context)
-            reply = read_reply(ending, row)
-            if messages[-1].role == "assistant":
+            reply, is_left_out = read_reply(ending, row), False
+            if (last := messages[-1]).role == "assistant":
                 if reply:
                     raise BadRowError(f"both the last message and `{found['reply']}` are replies.")
-                messages, reply = messages[:-1], reply_text(messages[-1])
-            if reply:
+                messages, is_left_out = messages[:-1], not last.trained
+                reply = "" if is_left_out else reply_text(last)
+            if reply or any(message.trained for message in messages):
                 _require_desirable(row, labels)
-            golds = _texts(row, found["answer"]) + _texts(row, found["references"], is_list=True)
-            golds = golds or _texts(row, context.gold_column) or [reply]
-            references = tuple(dict.fromkeys(map(_gold, golds)))
+            references = tuple(dict.fromkeys(map(_gold, golds or [reply])))
             answer = references[0]
-            reply = reply or (tagged_reply(answer) if answer else "")
+            reply = reply or (tagged_reply(answer) if answer and not is_left_out else "")
             if reply and context.has("reasoning_content") and row.get("reasoning_content"):
                 reply = with_thought(row.text("reasoning_content"), reply)
             task = Task(
@@ -98,6 +154,22 @@ class ChatOptions(ConversationOptions):
             return self.with_context(task, row, context)
 
         return parse
+
+    def _cells(
+        self, row: Row, found: Mapping[str, str | None], context: Context, has_gold: bool
+    ) -> tuple[Any, Any]:
+        """The messages, with their targets marked, and the reply if it stands apart from them."""
+        prompt = listed(context.question(row, found["messages"]))
+        ending = listed(row.get(found["reply"]))
+        # As in TRL, the turns of a prompt whose reply is in another column are only context.
+        is_whole = ending is None and (not has_gold or ends_in_reply(prompt, row))
+        if self.trains_every_turn and is_whole:
+            prompt = as_targets(prompt, row)
+        if isinstance(ending, list) and len(ending) > 1:
+            # A completion of several turns, such as a tool call, its result and the reply.
+            start = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+            return start + (as_targets(ending, row) if self.trains_every_turn else ending), None
+        return prompt, ending
 
 
 def is_chat_column(name: str, cell: Any) -> bool:
@@ -119,6 +191,15 @@ def _texts(row: Row, column: str | None, is_list: bool = False) -> list[str]:
         cell_text(each, f"`{column}`") for each in (cell if isinstance(cell, list) else [cell])
     )
     return [text for text in texts if text]
+
+
+def _require_source(row: Row, expected: str | None) -> None:
+    """Only a file's first row can choose the run's rewards, and only in JSON Lines."""
+    if (source := Source.of(row).data) and source != expected:
+        raise UserError(
+            f"{row.origin} is from data={source}, and would not be scored by its rules. Set "
+            f"data.scored_as={source}, or give each set's rows a source of its own in data=mix."
+        )
 
 
 def _require_desirable(row: Row, columns: list[str]) -> None:

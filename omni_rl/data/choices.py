@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,10 +15,8 @@ from omni_rl.data.json_cells import parse_cell
 from omni_rl.data.rows import Row, Table, brief, cell_text, column_key
 from omni_rl.scoring.answers import parse_reply
 
-log = logging.getLogger(__name__)
-
 AnswerFormat: TypeAlias = Literal["text", "letter", "index0", "index1"]
-OptionLetters: TypeAlias = Literal["auto", "strip", "keep"]
+OptionLetters: TypeAlias = Literal["auto", "strip", "keep", "guess"]
 
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", re.DOTALL)
 _NUMBER = re.compile(r"(\d{1,3})(?:[.,]0+)?")
@@ -74,7 +71,7 @@ def option_cleaner(
 
     `headed` is for options with a column each, whose headings label them already.
     """
-    are_labels = cache(lambda: _letters_are_labels(table, cells_of, headed))
+    are_labels = cache(lambda: _letters_are_labels(table, cells_of, headed, letters == "guess"))
 
     def clean(items: Sequence[Any]) -> tuple[str, ...]:
         options = _as_texts(items)
@@ -88,7 +85,7 @@ def option_cleaner(
 
 
 def _letters_are_labels(
-    table: Table, cells_of: Callable[[Row], Sequence[Any]], headed: bool
+    table: Table, cells_of: Callable[[Row], Sequence[Any]], headed: bool, may_guess: bool
 ) -> bool:
     lettered: dict[tuple[str, ...], str] = {}
     has_plain_rows = False
@@ -106,16 +103,13 @@ def _letters_are_labels(
     names = [options for options in lettered if _could_be_names(options)]
     is_habit = len(lettered) >= _ENOUGH_LETTERED
     is_sure = not has_plain_rows and (is_habit or len(names) < len(lettered))
-    are_labels = is_sure or is_habit or not (has_plain_rows or headed)
-    if names and not is_sure:
-        log.warning(
-            "%s: the letters in %s could be labels or initials, and are %s. "
-            "Say which with data.option_letters=strip or data.option_letters=keep.",
-            lettered[names[0]],
-            brief(str(list(names[0]))),
-            "taken off" if are_labels else "kept",
+    if names and not is_sure and not may_guess:
+        raise UserError(
+            f"{lettered[names[0]]}: the letters in {brief(str(list(names[0])))} could be labels or "
+            "initials, and the other rows do not settle it. Say which with "
+            "data.option_letters=strip or data.option_letters=keep."
         )
-    return are_labels
+    return is_sure or is_habit or not (has_plain_rows or headed)
 
 
 def _could_be_names(options: Sequence[str]) -> bool:

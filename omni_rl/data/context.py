@@ -14,10 +14,9 @@ from omni_rl.core.options import Options
 from omni_rl.core.types import Kind, Media, Message, Task
 from omni_rl.data.clips import read_clips
 from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.messages import read_messages
+from omni_rl.data.messages import as_targets, read_messages
 from omni_rl.data.rows import Row, Table, brief, column_key
-from omni_rl.data.segments import USUAL_COLUMNS as TIME_COLUMNS
-from omni_rl.data.segments import TimeColumns
+from omni_rl.data.segments import TimeColumns, is_time_column
 from omni_rl.data.table_data import TableDataOptions
 from omni_rl.data.tool_calls import read_tools, without_padding
 from omni_rl.data.unread import media_cells, require_no_unread_media
@@ -27,7 +26,7 @@ PICTURE_COLUMNS: dict[Kind, list[str]] = {
     "video": ["videos video", "video_path"],
 }
 # What other trainers act on and this one cannot: the test of a filled cell, and the reason.
-_MASK = "only the last reply is trained on, whole"
+_MASK = "a reply is trained on whole, or with a message's `loss` of false, not at all"
 _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "channel_selector": (lambda cell: cell != "average", "save each channel as its own file"),
     "objects": (lambda cell: "bbox" in str(cell), "write the boxes into the messages"),
@@ -80,7 +79,8 @@ class ContextOptions(TableDataOptions):
     ignore_columns: tuple[str, ...] = ()
     """Columns that only reach rewards, whatever their names or contents: [video, system]."""
 
-    free_on_resume = TableDataOptions.free_on_resume | {"ignore_columns"}
+    # The rows' digest refuses a resume if these change what is read.
+    free_on_resume = TableDataOptions.free_on_resume | {"ignore_columns", "encoding"}
     # False for a published set, whose other columns are known only to describe its rows.
     reads_context: ClassVar[bool] = True
 
@@ -90,10 +90,15 @@ class ContextOptions(TableDataOptions):
         kept = tuple(column for column in table.columns if column_key(column) not in ignored)
         return super().tasks(replace(table, columns=kept), id_prefix)
 
+    @property
+    def trains_every_turn(self) -> bool:
+        """If not, earlier replies are only context, as in a few-shot prompt or before a pair."""
+        return False
+
     def context(self, table: Table) -> Context:
         if not self.reads_context:
             return Context(replace(table, columns=()), ContextColumns(), segments=False)
-        return Context(table, self.columns, self.segments)
+        return Context(table, self.columns, self.segments, self.trains_every_turn)
 
     def _check_unread(self, row: Row, task: Task) -> None:
         if self.reads_context:
@@ -103,7 +108,10 @@ class ContextOptions(TableDataOptions):
 class Context:
     """The columns of one table that stand around its question and reply."""
 
-    def __init__(self, table: Table, columns: ContextColumns, segments: bool) -> None:
+    def __init__(
+        self, table: Table, columns: ContextColumns, segments: bool, every_turn: bool = False
+    ) -> None:
+        self._every_turn = every_turn
         given = columns.model_dump()
         self._times = TimeColumns.find(table, given) if segments else TimeColumns()
         self._system = table.find("system", columns.system, ["system", "system_prompt"])
@@ -157,7 +165,7 @@ class Context:
                         f"`{self._history}` must be a list of [question, reply] pairs or of "
                         f"messages, not {brief(repr(turns))}."
                     )
-        return messages
+        return as_targets(messages, row) if self._every_turn else messages
 
     def apply(self, task: Task, row: Row, with_history: bool = True) -> Task:
         """`task` with the row's times, system prompt, earlier turns and template variables."""
@@ -171,7 +179,8 @@ class Context:
         messages = self._cut(task.messages, row)
         if with_history and self._history and (earlier := self.history(row)):
             kinds = dict.fromkeys(get_args(Kind))
-            turns = read_messages([*earlier, {"role": "user", "content": "?"}], row, kinds)[:-1]
+            asked = [*earlier, {"role": "user", "content": "?"}]
+            turns = read_messages(asked, row, kinds, self._every_turn)[:-1]
             at = int(messages[0].role == "system")
             messages = (*messages[:at], *turns, *messages[at:])
         # As in LlamaFactory and ms-swift, a system message overrules the column.
@@ -224,6 +233,7 @@ class Context:
 
 def is_context_column(name: str, cell: Any) -> bool:
     """Whether a reader would act on this cell, rather than only hand it to the rewards."""
-    usual = " ".join(rank for ranks in TIME_COLUMNS.values() for rank in ranks).split()
-    usual += ["system", "system_prompt", "history", "chat_history", "tools", "enable_thinking"]
-    return column_key(name) in map(column_key, usual) or any(media_cells(cell))
+    usual = ["system", "system_prompt", "history", "chat_history", "tools", "enable_thinking"]
+    usual += ["chat_template_kwargs", *(each.partition(".")[0] for each in _UNSUPPORTED)]
+    is_usual = column_key(name) in map(column_key, usual) or is_time_column(name)
+    return is_usual or any(media_cells(cell))

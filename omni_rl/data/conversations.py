@@ -11,6 +11,7 @@ from omni_rl.data import mcq
 from omni_rl.data.context import PICTURE_COLUMNS, Context, ContextColumns, ContextOptions
 from omni_rl.data.messages import listed, read_messages
 from omni_rl.data.rows import Row, Table
+from omni_rl.data.written import COLUMN, Source
 
 
 class ConversationColumns(ContextColumns):
@@ -69,11 +70,13 @@ class ConversationOptions(ContextOptions):
             turns = listed(cell)
             turns = turns if isinstance(turns, list) else [{"role": "user", "content": cell}]
             cell = earlier + turns
-        messages = read_messages(cell, row, {kind: found[kind] for kind in get_args(Kind)})
+        columns = {kind: found[kind] for kind in get_args(Kind)}
+        messages = read_messages(cell, row, columns, self.trains_every_turn)
         return tuple(replace(m, parts=tuple(map(self._with_sound, m.parts))) for m in messages)
 
     def with_context(self, task: Task, row: Row, context: Context) -> Task:
-        return context.apply(task, row, with_history=not _has_places(context.history(row)))
+        task = context.apply(task, row, with_history=not _has_places(context.history(row)))
+        return Source.of(row).restored(task) if context.has(COLUMN) else task
 
     def _with_sound(self, part: str | Media) -> str | Media:
         if isinstance(part, Media) and part.kind == "video":

@@ -85,7 +85,8 @@ class McqOptions(ContextOptions, QuestionOptions):
     option_separator: Annotated[str, Field(min_length=1)] = "|"
     """Between the options, when one cell holds them as plain text."""
     option_letters: OptionLetters = "auto"
-    """Whether the A. and B. in front of options are labels to `strip`, or initials to `keep`."""
+    """Whether the A. and B. in front of options are labels to `strip`, or initials to `keep`.
+    Where the rows leave it open, `auto` stops, and `guess` takes the likelier reading."""
     reasoning: bool = False
     """Put the row's chain of thought in a think block in the reply that SFT trains on."""
 

@@ -33,6 +33,7 @@ _ROLES: dict[str, Role] = {
 _CALLERS = ("function_call", "tool_call")  # roles whose content is a call, written as JSON
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _LOSS_KEYS = ("loss", "weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "trainable")
+_MARKS = {"true": True, "1": True, "false": False, "0": False}
 _TURN_TYPES = ("text", *get_args(Kind))  # NeMo gives each clip a turn of its own
 _PLAIN_KEYS = {"role", "content", "from", "value"}
 # How a cell of text starts if it holds messages or ranked replies, and not some other JSON.
@@ -44,12 +45,16 @@ _LISTED = re.compile(
 )
 
 
-def read_messages(cell: Any, row: Row, media: Mapping[Kind, str | None]) -> tuple[Message, ...]:
+def read_messages(
+    cell: Any, row: Row, media: Mapping[Kind, str | None], any_turn: bool = False
+) -> tuple[Message, ...]:
     """The conversation in `cell`: a list of messages, or one user's text.
 
     `media` has the kinds that are allowed, each with the column of its clips, if any. Those clips
     fill the `<audio>` tags and empty audio parts in order. With none to fill, they go in front of
     the first user message.
+
+    A reply at the end is `trained`. With `any_turn`, keys such as `loss` may say otherwise of any.
     """
     if isinstance(cell := listed(cell), str):
         cell = [{"role": "user", "content": cell}]
@@ -59,7 +64,7 @@ def read_messages(cell: Any, row: Row, media: Mapping[Kind, str | None]) -> tupl
         raise BadRowError(f"the messages must be a list, not {brief(repr(cell))}.")
     given = {kind: read_clips(row.get(column), row, kind) for kind, column in media.items()}
     waiting = {kind: deque(clips) for kind, clips in given.items()}
-    messages = _messages(cell, row, waiting)
+    messages = _messages(cell, row, waiting, any_turn)
     first_user = next((i for i, message in enumerate(messages) if message.role == "user"), None)
     if first_user is None:
         raise BadRowError("the conversation has no user message.")
@@ -112,7 +117,27 @@ def with_thought(thought: str, reply: str) -> str:
     return reply
 
 
-def _messages(items: list[Any], row: Row, waiting: Mapping[Kind, deque[Media]]) -> list[Message]:
+def as_targets(cell: Any, row: Row) -> Any:
+    """The messages, with `loss` set in each reply that does not say whether it is trained on."""
+    if not isinstance(cell, list):
+        return cell
+    items = (
+        (fields.values, _is_reply(fields) and not _mark(fields)) for fields in _items(cell, row)
+    )
+    return [{**values, "loss": True} if is_unmarked else values for values, is_unmarked in items]
+
+
+def ends_in_reply(cell: Any, row: Row) -> bool:
+    return isinstance(cell, list) and any(map(_is_reply, list(_items(cell[-1:], row))[-1:]))
+
+
+def _is_reply(fields: Row) -> bool:
+    return _ROLES.get(_role_name(fields)) == "assistant"
+
+
+def _messages(
+    items: list[Any], row: Row, waiting: Mapping[Kind, deque[Media]], any_turn: bool = False
+) -> list[Message]:
     messages: list[Message] = []
     turns: list[list[Row]] = []  # for each message, the items that it was joined from
     for fields in _items(items, row):
@@ -128,9 +153,10 @@ def _messages(items: list[Any], row: Row, waiting: Mapping[Kind, deque[Media]]) 
             turns.append([])
         messages.append(message)
         turns[-1].append(fields)
-    for message, joined in zip(messages, turns, strict=True):
-        for fields in joined:
-            _require_usual_loss(fields, message.role, is_last=joined is turns[-1])
+    for at, (message, joined) in enumerate(zip(messages, turns, strict=True)):
+        is_reply = message.role == "assistant"
+        if _is_trained(joined, is_reply and joined is turns[-1], is_reply and any_turn):
+            messages[at] = replace(message, trained=True)
     return messages
 
 
@@ -163,16 +189,32 @@ def _is_plain(fields: Row) -> bool:
     return fields.values.keys() <= _PLAIN_KEYS
 
 
-def _require_usual_loss(fields: Row, role: Role, is_last: bool) -> None:
-    is_reply = is_last and role == "assistant"
+def _mark(fields: Row) -> tuple[str, bool] | None:
+    """The key that says whether a message is trained on, and what it says."""
+    marks = []
     for key in () if _is_plain(fields) else _LOSS_KEYS:
-        usual = ("true", "1") if is_reply else ("false", "0")
-        if (value := fields.text(key)) and value.lower() not in usual:
-            raise BadRowError(
-                f"`{key}` is {brief(value)} in {'the last' if is_last else 'an earlier'} message, "
-                "but a row trains on its last reply alone, with a weight of 1. Give each reply to "
-                "train on a row that ends with it."
-            )
+        if value := fields.text(key).lower():
+            if value not in _MARKS:
+                raise BadRowError(f"a message's `{key}` is {brief(value)}, and can only be 0 or 1.")
+            marks.append((key, _MARKS[value]))
+    # `"loss": true` beside `"weight": 0` is a loss that counts for nothing.
+    return min(marks, key=lambda mark: mark[1], default=None)
+
+
+def _is_trained(joined: Sequence[Row], usual: bool, is_free: bool) -> bool:
+    """Of the message that is joined from these items. Only with `is_free` may they choose."""
+    marks = [_mark(fields) or ("", usual) for fields in joined]
+    if (key := next((key for key, trained in marks if trained != usual), None)) is None:
+        return usual
+    if not is_free:
+        raise BadRowError(
+            f"`{key}` {'leaves out the last reply' if usual else 'marks an earlier message'}, but "
+            "here only the last reply is trained on. data=chat with data.turns=all can train on "
+            "any of a conversation's replies."
+        )
+    if any(trained == usual for _, trained in marks):
+        raise BadRowError(f"`{key}` differs between the parts of one reply. Make them agree.")
+    return not usual
 
 
 def _message(fields: Row, row: Row, waiting: Mapping[Kind, deque[Media]]) -> Message:

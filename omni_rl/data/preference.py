@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from omni_rl.core.files import read_json
 from omni_rl.core.types import Task
 from omni_rl.data.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.messages import listed, read_reply, reply_text
-from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.rows import Row, Table, brief, column_key
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables import join_tables, read_table
 
 log = logging.getLogger(__name__)
 
 _MAX_META_BYTES = 1 << 20
+_MAX_REPEATS = 1000
 
 
 class PreferenceColumns(ConversationColumns):
@@ -38,6 +40,8 @@ class PreferenceOptions(ConversationOptions):
     """Pairs as TRL, ms-swift, NeMo RL, MMPR and the `pairs` command write them."""
 
     columns: PreferenceColumns = PreferenceColumns()
+    repeat_time: bool = True
+    """Train on each subset of an MMPR meta file as often an epoch as its `repeat_time` says."""
 
     usual_columns = {
         **ConversationOptions.usual_columns,
@@ -91,7 +95,7 @@ class PreferenceOptions(ConversationOptions):
             )
             task = self.with_context(task, row, context)
             # One question's pairs are held out together: by their clips, or else by their text.
-            return task if task.media else replace(task, family=repr(task.messages))
+            return task if task.media or task.family else replace(task, family=repr(task.messages))
 
         return parse
 
@@ -103,8 +107,6 @@ class PreferenceOptions(ConversationOptions):
                     return path
             raise UserError(f"{meta} names {name}, which is not there. Set data.media_root.")
 
-        if any(subset.get("repeat_time", 1) != 1 for subset in subsets.values()):
-            log.warning("%s has repeat_time values. Every row is used once an epoch.", meta)
         tables = [
             read_table(
                 [find(subset["annotation"])],
@@ -114,7 +116,42 @@ class PreferenceOptions(ConversationOptions):
             )
             for subset in subsets.values()
         ]
+        is_trained = [meta] == self.find_splits(self.path)[1].get(self.train_split)
+        if self.repeat_time and is_trained:
+            times = [_repeat_time(meta, name, subset) for name, subset in subsets.items()]
+            tables = list(map(_repeated, tables, times))
         return join_tables(tables)
+
+
+def is_preference_column(name: str, cell: Any) -> bool:
+    """Whether it would be read as a part of a pair."""
+    roles = (
+        PreferenceOptions.usual_columns[role] for role in ("chosen", "rejected", "completions")
+    )
+    return column_key(name) in map(column_key, ["pair_id", *chain(*roles)])
+
+
+def _repeat_time(meta: Path, name: str, subset: Mapping[str, Any]) -> float:
+    times = subset.get("repeat_time", 1)
+    if not isinstance(times, int | float) or not 0 <= times <= _MAX_REPEATS:
+        raise UserError(
+            f"{meta}: the repeat_time of {name} must be a number from 0 to {_MAX_REPEATS}, not "
+            f"{brief(repr(times))}."
+        )
+    return times
+
+
+def _repeated(table: Table, times: float) -> Table:
+    """Whole copies, and then for the fraction, rows that are spread evenly over the table."""
+    whole, length = int(times) * table.length, round(times * table.length)
+
+    def read(index: int) -> Row:
+        if index < whole:
+            return table.read(index % table.length)
+        return table.read((index - whole) * table.length // (length - whole))
+
+    fingerprint = table.fingerprint and f"{table.fingerprint}*{times}"
+    return replace(table, length=length, read=read, fingerprint=fingerprint)
 
 
 def _mmpr_subsets(file: Path) -> dict[str, Any]:

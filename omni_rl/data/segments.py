@@ -120,6 +120,10 @@ class TimeColumns:
             )
 
 
+def is_time_column(name: str) -> bool:
+    return column_key(name) in _ROLES or bool(_OTHER_UNITS.fullmatch(column_key(name)))
+
+
 def own_segment(clip: Media, fields: Mapping[str, Any], cuts_to_duration: bool = False) -> Media:
     """The stretch that a clip's own keys name, as in {"audio": "a.wav", "offset": 2, "end": 3}.
 

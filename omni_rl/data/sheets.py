@@ -17,7 +17,7 @@ from typing import Any, TextIO
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.data.paths import is_audio
 from omni_rl.data.rows import Record, brief, column_key
-from omni_rl.data.text_files import read_lines
+from omni_rl.data.text_files import EncodingError, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ def _known(cells: Sequence[str], expected: Collection[str]) -> int:
 def _header(cells: Sequence[str], name: str) -> list[str]:
     header = [cell.strip() for cell in cells]
     if any("\0" in column for column in header):
-        raise UserError(f"{name} is not UTF-8 text. If it is UTF-16, set data.encoding=utf-16-le.")
+        raise EncodingError(f"{name} has null bytes in its header, as UTF-16 would.")
     seen = set()
     for column in header:
         if (key := column_key(column)) and key in seen:

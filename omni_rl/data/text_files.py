@@ -5,21 +5,18 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
-import logging
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Annotated, TextIO
+
+from pydantic import AfterValidator
 
 from omni_rl.core.errors import UserError
 
-log = logging.getLogger(__name__)
-
 MAX_ROW_CHARS = 32_000_000
-_BLOCK_BYTES = 1 << 20
 # UTF-32's marks come first, since one of them starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -28,6 +25,29 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+
+
+class EncodingError(UserError):
+    def __init__(self, cause: str, option: str = "data.encoding") -> None:
+        super().__init__(cause, option)
+        self.cause, self._option = cause, option
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} Save it as UTF-8, or name its encoding, as in {self._option}=cp1252 "
+            "(Excel in Western Europe and the Americas), cp1250, cp1251, gbk or utf-16-le."
+        )
+
+
+def _known(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError("it is not an encoding; try utf-8, utf-16 or cp1252") from None
+    return encoding
+
+
+Encoding = Annotated[str, AfterValidator(_known)]
 
 
 def suffix_of(path: Path) -> str:
@@ -40,15 +60,12 @@ def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
     """A byte-order mark overrules `encoding`."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stored:
-            encoding = _encoding_of(stored, encoding, path)
+            encoding = _marked_encoding(stored.read(4)) or encoding
             stored.seek(0)
             with io.TextIOWrapper(stored, encoding, newline="") as file:
                 yield file
     except UnicodeError as error:
-        raise UserError(
-            f"{name} is not in {encoding} ({error}). Save it as UTF-8, or name its encoding, "
-            "as in data.encoding=cp1252 or data.encoding=gbk."
-        ) from None
+        raise EncodingError(f"{name} is not in {encoding} ({error}).") from None
     except (OSError, EOFError, zlib.error) as error:  # the last two are a damaged gzip file's
         raise UserError(f"{name} cannot be read: {error}") from None
 
@@ -72,30 +89,5 @@ def numbered_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, 
                 yield number, line.rstrip("\r\n")
 
 
-def _encoding_of(stored: Any, given: str, path: Path) -> str:
-    block = stored.read(_BLOCK_BYTES)
-    if marked := next((name for mark, name in _MARKS.items() if block.startswith(mark)), None):
-        return marked
-    if codecs.lookup(given).name != "utf-8":
-        return given
-    while block and block.isascii():
-        block = stored.read(_BLOCK_BYTES)
-    block += stored.read(4)  # the rest of a character that the block's end divides
-    # One accent in UTF-8 shows that the file is UTF-8, even if it is damaged elsewhere.
-    if not block or not block.decode("utf-8", "ignore").isascii():
-        return given
-    # Western text has an accent here and there. Other scripts have whole words of such bytes.
-    if re.search(rb"[\x80-\x9f\xa1-\xff]{4}", block):
-        return given
-    _warn_of_code_page(path.parent)
-    return "cp1252"
-
-
-@lru_cache(maxsize=64)
-def _warn_of_code_page(folder: Path) -> None:
-    """Once for a folder, since a corpus may have a text file for each clip."""
-    log.warning(
-        "Text in %s is not UTF-8, and is read as cp1252, as Excel saves it. If its accents are "
-        "wrong, set data.encoding; data.encoding=cp1252 confirms it.",
-        folder,
-    )
+def _marked_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)

@@ -19,7 +19,7 @@ FILES = {
     "rows.jsonl": LINES,
     "rows.jsonl.gz": gzip.compress(LINES),
     "rows.json": json.dumps([question(0), question(1)]).encode(),
-    "rows.csv": "a,b\n1,café\n1,2,3\n".encode("cp1252"),
+    "rows.csv": "a,b\n1,café\n1,2,3\n".encode(),
     "rows.tsv": b'a\tb\n"Hi" she said\t2\n',
 }
 

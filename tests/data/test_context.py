@@ -155,7 +155,7 @@ def test_alpacas_and_swifts_layouts(clip):
     task = chat(clip, **row, history=[["<audio>Listen.", "Yes."]])
     assert task.messages == (
         Message("user", (clip, "Listen.")),
-        Message("assistant", ("Yes.",)),
+        Message("assistant", ("Yes.",), trained=True),
         Message("user", ("Who?\n\nOne word.",)),
     )
     assert task.demonstration == "Ann"
@@ -208,21 +208,63 @@ def test_thoughts_and_calls_are_in_the_reply_and_in_earlier_turns(clip, reply, t
     assert [(m.role, m.text) for m in task.messages[1:]] == [("assistant", text), ("tool", "ok")]
 
 
+ASKED = said("user", "Who?")
+
+
+def turns(earlier=(), last=()):
+    bo, ann = said("assistant", "Bo", **dict(earlier)), said("assistant", "Ann", **dict(last))
+    return [ASKED, bo, ASKED, ann]
+
+
+def targets(task):
+    return [m.text for m in task.messages if m.trained] + [task.demonstration]
+
+
 @pytest.mark.parametrize(
-    ("earlier", "last", "cells", "name"),
+    ("cells", "expected"),
     [
-        ({}, {"loss": False}, {}, "loss"),
-        ({}, {"weight": 0.5}, {}, "weight"),
-        ({"loss": True}, {}, {}, "loss"),
-        ({}, {}, {"label": False}, "label"),
-        ({"type": "file"}, {}, {}, "type"),
+        ({"messages": turns()}, ["Bo", "Ann"]),
+        ({"messages": turns(), "solution": "Ann"}, ["Bo", "Ann"]),
+        ({"messages": turns()[:3]}, ["Bo", None]),
+        ({"conversation": [{"human": "?", "assistant": n} for n in ("Bo", "Ann")]}, ["Bo", "Ann"]),
+        ({"query": "Who?", "history": [["Who?", "Bo"]], "response": "Ann"}, ["Bo", "Ann"]),
+        ({"prompt": [ASKED], "completion": turns()[1:]}, ["Bo", "Ann"]),
+        ({"prompt": turns()[:3], "completion": "Ann"}, ["Ann"]),
+        ({"prompt": turns()[:3], "solution": "Ann"}, ["<answer>Ann</answer>"]),
+        ({"prompt": turns({"loss": True})[:3], "completion": "Ann"}, ["Bo", "Ann"]),
+        ({"messages": turns({"loss": False}, {"weight": 1.0})}, ["Ann"]),
+        ({"messages": turns({"loss": None, "weight": 0})}, ["Ann"]),
+        ({"messages": turns(last={"weight": 0}), "solution": "Cy"}, ["Bo", None]),
     ],
 )
-def test_a_row_never_trains_on_other_replies_than_it_marks(clip, earlier, last, cells, name):
-    def turns(earlier, last):
-        asked = said("user", "Who?")
-        return [asked, said("assistant", "Bo", **earlier), asked, said("assistant", "Ann", **last)]
+def test_the_replies_that_sft_trains_on(clip, cells, expected):
+    assert targets(chat(clip, **cells)) == expected
 
-    assert chat(clip, messages=turns({"loss": False}, {"weight": 1.0})).demonstration == "Ann"
+
+@pytest.mark.parametrize(
+    ("cells", "name"),
+    [
+        ({"messages": turns(last={"weight": 0.5})}, "weight"),
+        ({"messages": [said("user", "Who?", loss=True), *turns()[1:]]}, "loss"),
+        ({"messages": [*turns(last={"loss": False}), said("tool_call", {"name": "a"})]}, "loss"),
+        ({"messages": turns(), "label": False}, "label"),
+        ({"messages": turns({"type": "file"})}, "type"),
+    ],
+)
+def test_a_row_never_trains_on_other_replies_than_it_marks(clip, cells, name):
     with pytest.raises(BadRowError, match=f"`{name}`"):
-        chat(clip, messages=turns(earlier, last), **cells)
+        chat(clip, **cells)
+
+
+def test_earlier_replies_are_context_with_turns_last_and_before_a_pair(tmp_path):
+    def first(reader, row, **options):
+        return reader(path=write_jsonl(tmp_path / "a.jsonl", [row]), **options).build().train[0]
+
+    last = first(ChatOptions, {"messages": turns()}, turns="last")
+    assert targets(last) == ["Ann"]
+    assert last.digest == "08a1244e79da9422be5b755569cc0334"  # as checkpoints hold it
+    assert last.digest != first(ChatOptions, {"messages": turns()}).digest
+    pair = {"messages": turns(), "history": [["?", "Cy"]], "rejected_response": "Di"}
+    assert targets(first(PreferenceOptions, pair)) == ["Ann"]
+    with pytest.raises(BadRowError, match="`loss` marks an earlier message"):
+        first(ChatOptions, {"messages": turns({"loss": True})}, turns="last")

@@ -15,6 +15,7 @@ from omni_rl.core.errors import UserError
 from omni_rl.data.chat import ChatOptions
 from omni_rl.data.mcq import McqOptions
 from omni_rl.data.preference import PreferenceOptions
+from omni_rl.engine.evaluate.predictions import read_predictions
 from tests.support.tables import faults, question, write_clip, write_jsonl
 
 ROWS = [
@@ -40,7 +41,6 @@ def csv_in(encoding):
 
 WRITERS = {
     "q.csv": csv_in("utf-8"),
-    "cp1252.csv": csv_in("cp1252"),
     "utf16.csv": csv_in("utf-16"),
     "utf32.csv": csv_in("utf-32"),
     "q.csv.gz": csv_in("utf-8-sig"),
@@ -80,17 +80,19 @@ def test_a_byte_order_mark_overrules_the_option(tmp_path):
     assert read(tmp_path / "q.csv", encoding="cp1252")[0].answer == "café"
 
 
-@pytest.mark.parametrize("label", ["£5", "été à Noël", "“Größe”"])
-def test_cp1252_is_read_with_a_warning(tmp_path, caplog, label):
-    (tmp_path / "q.csv").write_text(f"audio,question,A,B,answer\na,?,{label},y,A", "cp1252")
-    assert read(tmp_path / "q.csv")[0].answer == label
-    assert "read as cp1252" in caplog.text
-
-
-def test_damaged_utf8_is_not_taken_for_cp1252(tmp_path):
-    (tmp_path / "q.csv").write_bytes("audio,question,A,B,answer\na,é,x,y,A\n".encode() + b"\xe9\n")
-    with pytest.raises(UserError, match="is not in utf-8"):
+@pytest.mark.parametrize(
+    ("encoding", "label"), [("cp1252", "£5"), ("cp1250", "żółw"), ("utf-16-le", "owl")]
+)
+def test_an_encoding_is_asked_for_and_never_guessed(tmp_path, encoding, label):
+    (tmp_path / "q.csv").write_text(f"audio,question,A,B,answer\na,?,{label},y,A", encoding)
+    with pytest.raises(UserError, match=r"q\.csv.*data\.encoding="):
         read(tmp_path / "q.csv")
+    assert read(tmp_path / "q.csv", encoding=encoding)[0].answer == label
+
+    (tmp_path / "p.csv").write_text(f"id,model_output\n1,{label}\n", encoding)
+    with pytest.raises(UserError, match=r"p\.csv.*predictions_encoding="):
+        read_predictions(tmp_path / "p.csv")
+    assert read_predictions(tmp_path / "p.csv", encoding)["1"].replies[0].output == label
 
 
 def test_a_folder_of_packed_tables_has_splits(tmp_path):
@@ -157,24 +159,26 @@ LETTERED = [question(n, choices=[f"A. Dog {n}", "B. Cat"], answer="B") for n in 
 
 
 @pytest.mark.parametrize(
-    ("others", "option", "answer", "warns"),
+    ("others", "option", "answer"),
     [
-        ([question(1, answer="B")], "auto", "B. King", True),
-        ([], "auto", "King", True),
-        (LETTERED, "auto", "King", False),
-        (LETTERED, "keep", "B. King", False),
-        ([question(1, answer="B")], "strip", "King", False),
+        ([question(1, answer="B")], "guess", "B. King"),
+        ([], "guess", "King"),
+        (LETTERED, "auto", "King"),
+        (LETTERED, "keep", "B. King"),
+        ([question(1, answer="B")], "strip", "King"),
     ],
 )
-def test_initials_are_not_lost_in_silence(tmp_path, caplog, others, option, answer, warns):
+def test_initials_are_not_lost_in_silence(tmp_path, others, option, answer):
     path = write_jsonl(tmp_path / "q.jsonl", [question(choices=NAMES, answer="B"), *others])
     assert read(path, option_letters=option)[0].answer == answer
-    assert ("data.option_letters" in caplog.text) == warns
+    if option == "guess":
+        with pytest.raises(UserError, match=r"row 1: .*data\.option_letters=strip"):
+            read(path, on_bad_row="skip")
 
 
 def test_options_under_lettered_headings_keep_their_initials(tmp_path):
     (tmp_path / "q.csv").write_text("audio,question,A,B,answer\na.wav,Who?,A. Franklin,B. King,B")
-    assert read(tmp_path / "q.csv")[0].options == tuple(NAMES)
+    assert read(tmp_path / "q.csv", option_letters="guess")[0].options == tuple(NAMES)
 
 
 @pytest.mark.parametrize("present", [[], ["clips/cat/2.wav"], ["2.wav", "3.wav", "clips/a/4.wav"]])

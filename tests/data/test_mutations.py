@@ -35,7 +35,7 @@ SAMPLES = {
     McqOptions: [question(n, **TIMED, image="C:\\a\\i.png") for n in range(2)],
     AudioFolderOptions: [{**TIMED, "label": label} for label in ("dog", "cat")],
     AsrOptions: [{**TIMED, "text": text} for text in ("é", "b")],
-    ChatOptions: [{**AROUND, "prompt": TURNS, "completion": REPLY, "options": ["A. X", "B. Y"]}]
+    ChatOptions: [{**AROUND, "prompt": TURNS, "completion": REPLY, "options": ["A. x", "B. y"]}]
     * 2,
     PreferenceOptions: [{**AROUND, "prompt": TURNS, "chosen": REPLY, "rejected": "Bo"}] * 2,
 }

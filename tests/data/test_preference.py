@@ -5,6 +5,7 @@ import pytest
 from omni_rl import BadRowError, Media, Message, UserError
 from omni_rl.data.chat import ChatOptions
 from omni_rl.data.preference import PreferenceOptions
+from tests.support.tables import write_jsonl
 
 
 def said(role, text):
@@ -89,6 +90,27 @@ def test_mmpr(tmp_path):
     ]
     assert one.messages[0].parts == (pictures[0], "Who?") and one.id != two.id
     assert two.messages[0].parts == (pictures[1], " or ", pictures[2])
+
+
+def test_mmpr_s_repeat_time_weighs_the_training_rows(tmp_path):
+    def questions(tasks):
+        return " ".join(task.messages[0].text for task in tasks)
+
+    meta = {}
+    for name, times in {"a": 0.5, "b": 2, "c": 0}.items():
+        rows = [{"question": f"{name}{n}", "chosen": "Ann", "rejected": "Bo"} for n in range(4)]
+        write_jsonl(tmp_path / f"{name}.jsonl", rows)
+        meta[name] = {"annotation": f"{name}.jsonl", "repeat_time": times}
+    for name in ("meta.json", "other.json"):
+        (tmp_path / name).write_text(json.dumps(meta))
+    path, once = str(tmp_path / "meta.json"), "a0 a1 a2 a3 b0 b1 b2 b3 c0 c1 c2 c3"
+    splits = PreferenceOptions(path=path, validation_path=str(tmp_path / "other.json")).build()
+    assert questions(splits.train) == "a0 a2 b0 b1 b2 b3 b0 b1 b2 b3"
+    assert questions(splits.validation["validation"]) == once
+    assert questions(PreferenceOptions(path=path, repeat_time=False).build().train) == once
+    (tmp_path / "meta.json").write_text(json.dumps(meta).replace("0.5", '"half"'))
+    with pytest.raises(UserError, match="repeat_time of a must be a number"):
+        PreferenceOptions(path=path).build()
 
 
 @pytest.mark.parametrize("sound", [True, False])

@@ -35,6 +35,7 @@ from omni_rl.core.options import (
 from omni_rl.core.sequences import mapped
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.mix import sources_of
+from omni_rl.data.text_files import Encoding
 from omni_rl.engine.train.options import RunOptions
 from omni_rl.metrics.accuracy import AccuracyOptions
 from omni_rl.models.options import ModelOptions
@@ -290,6 +291,8 @@ class ScoreOptions(Options):
     data: SerializeAsAny[DataOptions]
     predictions: Path
     """A JSON, JSON Lines or CSV file whose rows have `id` and `model_output`."""
+    predictions_encoding: Encoding = "utf-8"
+    """Of that file, if it has no byte-order mark."""
     metric: ChosenMetrics
     eval: ScoreSettings = ScoreSettings()
     run: ScoreRunOptions = ScoreRunOptions()
@@ -353,7 +356,12 @@ class FilterSettings(Options):
     samples: Annotated[int, Field(ge=1, le=_MAX_SAMPLES)] = 1
     """Replies to silence for each row. For more than one, set a temperature too."""
     drop_at: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """A row is dropped if at least this share of its replies to silence is right."""
+    """A row is dropped if at least this share of its replies to silence is right, and not by
+    guessing."""
+    empty_labels: bool = False
+    """Write the file even if no row of a label is left."""
+
+    free_on_resume = frozenset({"drop_at", "empty_labels"})
 
 
 class FilterOptions(RowWritingOptions):

@@ -22,7 +22,7 @@ from omni_rl.engine.rollout.event_loop import EventLoop
 
 def score(options: ScoreOptions) -> EvalResult:
     data, source = options.data, options.predictions
-    predictions = read_predictions(source)
+    predictions = read_predictions(source, options.predictions_encoding)
     split, tasks = select_rows(data, options.eval.split, strict=False)
     scorer = Scorer(options.metric, data)
     with EventLoop() as loop:

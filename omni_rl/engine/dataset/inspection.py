@@ -43,7 +43,6 @@ class SplitReport:
     longest_clip: float = 0.0  # seconds
     without_sound: int = 0
     without_answer: int = 0
-    with_earlier_replies: int = 0
     example: TokenizedTask | None = None  # the first usable row
     with_options: int = 0
     first_option: int = 0  # rows whose answer is their first option
@@ -105,11 +104,6 @@ class DataReport:
             yield (
                 f"{count:,} training rows have no gold answer, so a reward that needs one will "
                 "stop the run. If they have one, name its column: data.columns.answer."
-            )
-        if source == "demonstrations" and (count := self.train.with_earlier_replies):
-            yield (
-                f"{count:,} training rows have earlier replies or tool calls. They are part of the "
-                "prompt, and only the last reply is trained on."
             )
 
     def require_usable(self) -> None:
@@ -188,7 +182,8 @@ def _show(row: TokenizedTask, model: Model) -> Iterator[str]:
     yield f"{task.label}, as the model gets it:"
     yield f"  prompt: {_quoted(model.chat.decode(model.collapse(row.prompt), special=True))}"
     yield from (f"  {media.kind}: {_describe_media(media)}" for media in task.media)
-    for name, reply in zip(("reply", "rejected"), row.replies, strict=False):
+    for number, reply in enumerate(row.replies):
+        name = "rejected" if number and row.examples[0].chosen else "reply"
         yield f"  {name}: {_quoted(model.chat.decode(reply.ids, special=True))}"
     if task.answer:
         yield f"  gold answer: {_quoted(task.answer)}"
@@ -227,7 +222,6 @@ def _add(report: SplitReport, index: int, row: TokenizedTask, model: Model) -> N
     report.example = report.example or row
     # A transcript that is there and empty says that the clip has no speech.
     report.without_answer += not task.answer and task.demonstration != ""
-    report.with_earlier_replies += any(message.role == "assistant" for message in task.messages)
     is_heard = False
     if task.options and task.answer:
         report.with_options += 1

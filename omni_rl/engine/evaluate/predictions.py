@@ -10,6 +10,7 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.data.json_cells import parse_cell
 from omni_rl.data.rows import Row, column_key
 from omni_rl.data.tables import read_table
+from omni_rl.data.text_files import EncodingError
 from omni_rl.engine.evaluate.replies import Reply
 from omni_rl.engine.evaluate.scorer import Replies
 
@@ -23,11 +24,16 @@ class Prediction:
     silent: Replies = ()  # given with the audio silenced
 
 
-def read_predictions(path: Path) -> dict[str, Prediction]:
+def read_predictions(path: Path, encoding: str = "utf-8") -> dict[str, Prediction]:
     """By id."""
     if not path.is_file():
         raise UserError(f"predictions={path} is not a file.")
-    table = read_table([path], path.parent, expected=["id", *_OUTPUT_COLUMNS])
+    try:
+        table = read_table(
+            [path], path.parent, encoding=encoding, expected=["id", *_OUTPUT_COLUMNS]
+        )
+    except EncodingError as error:
+        raise EncodingError(error.cause, "predictions_encoding") from None
     present = set(map(column_key, table.columns))
     column = next((name for name in _OUTPUT_COLUMNS if column_key(name) in present), None)
     if column is None or "id" not in present:

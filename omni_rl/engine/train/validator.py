@@ -83,7 +83,11 @@ class Validator:
             examples = supervised_examples(chunk)
             heard = silent = self._loss_sums(examples, loss)
             if any(row.task.audible for row in chunk):
-                muted = [replace(e, prompt=rows.model.silenced(e.prompt)) for e in examples]
+                mute = rows.model.silenced  # later turns may have clips too
+                muted = [
+                    replace(e, prompt=mute(e.prompt), continuation=mute(e.continuation))
+                    for e in examples
+                ]
                 silent, audible = self._loss_sums(muted, loss), audible + 1
             sums.update(heard)
             sums.update({f"silent_{n}": silent[n] for n in ("loss", "accuracy") if n in silent})

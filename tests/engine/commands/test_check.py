@@ -85,7 +85,6 @@ def test_check_lists_unread_columns_and_shows_a_row(tmp_path, capsys):
     [
         ("chat", {"prompt": "2+2?", "answer": "4"}, "No row has any sound"),
         ("chat", {"prompt": "Who?", "audio": "0.wav"}, "no gold answer"),
-        ("mcq", question(choices=["A. Franklin", "B. King"], answer="B"), "data.option_letters"),
     ],
 )
 def test_a_doubtful_read_is_not_called_in_order(tmp_path, capsys, reader, row, warning):
@@ -96,3 +95,9 @@ def test_a_doubtful_read_is_not_called_in_order(tmp_path, capsys, reader, row, w
 def test_an_empty_transcript_is_a_gold_answer(tmp_path, capsys):
     out = checked(tmp_path, capsys, "asr", [{"audio": "0.wav", "text": ""}])
     assert "no gold answer" not in out and "are in order" in out
+
+
+def test_each_reply_that_sft_trains_on_is_shown(tmp_path, capsys):
+    pairs = [{"human": "<audio>Who?", "assistant": "Bo"}, {"human": "And?", "assistant": "Ann"}]
+    out = checked(tmp_path, capsys, "chat", [{"conversation": pairs, "audio": "0.wav"}], "algo=sft")
+    assert 'reply: "Bo<|im_end|>"\n  reply: "Ann<|im_end|>"' in out and "are in order" in out

@@ -82,7 +82,15 @@ def test_mpo_s_shift_is_the_same_for_any_micro_batch_and_across_a_resume(
 
 def test_dpo_validates_on_several_named_sets(tiny, pairs, tmp_path):
     sets = f"data.validation_sets={{near: '{pairs}', far: '{pairs}'}}"
-    run = mpo(tiny(FAMILIES[0]), tmp_path, pairs, "algo=dpo", "run.steps=1", sets)
+    run = mpo(
+        tiny(FAMILIES[0]),
+        tmp_path,
+        pairs,
+        "algo=dpo",
+        "run.steps=1",
+        sets,
+        "data.keep_apart=as_given",
+    )
     (line,) = lines(run / "metrics.jsonl")
     assert line["loss"] == pytest.approx(math.log(2), abs=1e-5)
     for name in ("loss", "accuracy", "silent_accuracy", "rewards_chosen_mean", "rows"):

@@ -154,3 +154,12 @@ def test_the_full_split_of_a_training_set_is_still_its_hold_out(tmp_path):
     data = questions(tmp_path, 40, ForTraining, validation_size=1)
     split, rows = select_rows(data, "full", strict=False)
     assert (split, len(rows)) == ("validation", 2)
+
+
+def test_predictions_have_an_encoding_apart_from_the_data_s(tmp_path):
+    path = tmp_path / "said.jsonl"
+    path.write_text('{"id": "a", "audio": "a.wav", "text": "żółw"}', "utf-8")
+    (tmp_path / "p.csv").write_text("id,model_output\na,żółw\n", "cp1250")
+    words = ["data=asr", f"data.path={path}", f"predictions={tmp_path}/p.csv"]
+    words += [f"run.dir={tmp_path}/out", "predictions_encoding=cp1250"]
+    assert score(compose("score", words)).scores["wer"]["value"] == 0
