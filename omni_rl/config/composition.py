@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from omni_rl.config.commands import COMMANDS, find_command
-from omni_rl.config.mixture import Mixture, read_mixture
+from omni_rl.config.mixture import SCORING, Mixture, read_mixture, scored_choice
 from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection
 from omni_rl.config.registry import load_plugin
 from omni_rl.config.schema import (
@@ -49,13 +50,22 @@ class Composition:
         self.groups = groups_of(self._class)
         self._words = split_words(words, [*self.groups, "recipe"] if self.groups else [])
         self.presets = Presets(self._words.config_dirs)
-        self._selection = self._select_for_command_line(self._words.choices)
-        self._mixture = Mixture({}, {})
-        if self._selection.choices["data"] and _plugin_name(self._selection, ("data",)) == "mix":
+        self._mixture, typed = Mixture({}, {}), self._words.choices
+        self._choose(typed)
+        data = _plugin_name(self._selection, ("data",)) if ("data",) in self.parts else None
+        if data == "mix":
             texts = self._words.texts
             self._mixture = read_mixture(self.presets, self._selection, texts, self.groups)
-            chosen = {**self._words.choices, **self._mixture.choices}
-            self._selection = self._select_for_command_line(chosen)
+            self._choose({**typed, **self._mixture.choices})
+        elif data == "chat" and (source := scored_choice(self.presets, self._source_keys())):
+            ours, theirs = (
+                self._selection.choices,
+                self._select({**typed, "data": (source,)}).choices,
+            )
+            self._choose({**typed, **{g: theirs[g] for g in SCORING if theirs[g] != ours[g]}})
+
+    def _choose(self, chosen: Choices) -> None:
+        self._selection = self._select_for_command_line(chosen)
         self.choices = {group: self._selection.choices[group] for group in self.groups}
         self.parts: Parts = {
             at: load_plugin(at[0], _plugin_name(self._selection, at)) for at in self._places()
@@ -99,6 +109,16 @@ class Composition:
                 values[inner] = value
         values = self._shared_with_metrics(values) | values
         return self._mixture.over(values) if self._mixture.values else values
+
+    def _source_keys(self) -> dict[Key, Any]:
+        """The keys of `data=chat` that say which set its rows are from."""
+        texts, keys = self._words.texts, (("data", "path"), ("data", "scored_as"))
+        given = {k: v for layer in self._selection.layers for k, v in layer.values.items()}
+        given |= {key: read_value(texts[key], self.known[key]) for key in keys if key in texts}
+        values: dict[Key, Any] = {key: given[key] for key in keys if key in given}
+        with suppress(UserError):  # it refers to another key, and `options` resolves that
+            values = dict(self._interpolate(values))
+        return {key[1:]: value for key, value in values.items()}
 
     def _shared_with_metrics(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
         """A metric starts from the settings of the reward with its name, also in `eval`."""

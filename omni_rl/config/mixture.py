@@ -14,9 +14,10 @@ from omni_rl.config.words import read_value
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.core.options import DataOptions
 from omni_rl.data.mix import SHARED_KEYS
+from omni_rl.data.written import scored_as
 
 SOURCES = ("data", "sources")
-_LISTS = ("reward", "metric")
+SCORING = ("reward", "metric")
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,19 @@ def read_mixture(
         given.setdefault(key[2], {})[key[3:]] = value
     plain = presets.select("config", {}).choices
     values: dict[Key, Any] = {}
-    lists: dict[str, dict[str, None]] = {group: {} for group in _LISTS if group in groups}
+    lists: dict[str, dict[str, None]] = {group: {} for group in SCORING if group in groups}
     for name, own in given.items():
         at = (*SOURCES, name)
         if not isinstance(choice := own.pop(("data",), None), str) or choice == "mix":
             others = ", ".join(each for each in presets.names("data") if each != "mix")
             raise UserError(f"{'.'.join(at)}.data is required. Choose from: {others}.")
         alone = presets.select("config", {"data": (choice,)})
-        for group in _LISTS:
+        source = scored_choice(presets, own) if choice == "chat" else None
+        usual = presets.select("config", {"data": (source,)}) if source else alone
+        for group in SCORING:
             # Without its own, a source takes the run's, if those were chosen, or its choice's.
             run = _as_typed(selection, group)
-            default = run if selection.choices[group] != plain[group] else alone.choices[group]
+            default = run if selection.choices[group] != plain[group] else usual.choices[group]
             names = _names(own.pop((group,), default))
             values[*at, group] = [short_name(each) for each in names]
             lists.get(group, {}).update(dict.fromkeys(names))
@@ -74,6 +77,19 @@ def read_mixture(
         lists[group] = dict.fromkeys(files.get(each, each) for each in wanted)
         _require_distinct_names(group, lists[group])
     return Mixture(values, {group: tuple(names) for group, names in lists.items() if given})
+
+
+def scored_choice(presets: Presets, keys: Mapping[Key, Any]) -> str | None:
+    """The `data` choice that brings the rewards and metrics of `data=chat` with these keys."""
+    given, path = (keys.get((name,)) for name in ("scored_as", "path"))
+    if not (source := scored_as(given and str(given), path and str(path))):
+        return None
+    if source not in (names := presets.names("data")):
+        raise UserError(
+            f"{path} is to be scored as data={source}, which is not installed. Install it, or set "
+            f"data.scored_as=chat. {did_you_mean(source, names)}"
+        )
+    return source
 
 
 def _require_distinct_names(group: str, choices: Iterable[str]) -> None:
@@ -119,9 +135,9 @@ def _data_values(
         name = ".".join((*at, *key))
         if key[0] in SHARED_KEYS:
             raise UserError(f"{name} is the same for all sources. Set data.{key[0]} instead.")
-        if key[0] in _LISTS:
+        if key[0] in SCORING:
             raise UserError(f"{name}: a source only lists them. Set {'.'.join(key)} instead.")
         if key[0] not in options.model_fields:
-            hint = did_you_mean(key[0], [*options.model_fields, "weight", *_LISTS])
+            hint = did_you_mean(key[0], [*options.model_fields, "weight", *SCORING])
             raise UserError(f"{name} is not an option of its data. {hint}")
         yield key, read_value(typed[key], known.get(key)) if key in typed else value

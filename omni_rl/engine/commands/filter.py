@@ -1,41 +1,41 @@
-"""The `filter` command: the rows that need listening, since a model fails them in silence."""
+"""The `filter` command: the rows that need listening, since in silence a model can only guess."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from omni_rl.core.errors import OmniError
-from omni_rl.core.types import Group, Task, Trajectory
-from omni_rl.data.chat import is_chat_column
-from omni_rl.data.context import is_context_column
+from omni_rl.core.errors import OmniError, UserError
+from omni_rl.core.types import Group, Task, Trajectory, altered
+from omni_rl.data.rows import brief
+from omni_rl.engine.commands.guesses import SilentRow, known_rows
 from omni_rl.engine.commands.options import FilterOptions
 from omni_rl.engine.commands.row_writer import RowWriter
+from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.metrics.accuracy import Accuracy
-from omni_rl.scoring.answers import is_right_choice
+from omni_rl.scoring.answers import alnum, is_right_choice, parse_reply
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 4  # more is the server's fault, and not the rows'
+_LABEL_ROWS = 5  # an answer that so many rows have is a label, and not one question's own
+_LABELS_SHOWN = 20
 
 
 def filter_rows(options: FilterOptions) -> str:
-    """Returns a line that says what was written."""
+    """Returns lines that say what was written."""
     writer, data, settings = RowWriter(options), options.data, options.filter
     if "validation_size" not in data.model_fields_set:
         data = data.model_copy(update={"validation_size": 0})
     _, tasks = select_rows(data, settings.split, strict=data.on_bad_row == "error")
     rule, failures = Accuracy.of(data), 0
 
-    def is_right(task: Task, reply: Trajectory) -> bool:
-        # A right answer in the wrong form still shows that the row needs no listening.
-        by_choice = bool(task.options) and is_right_choice(task, reply.response)
-        return by_choice or bool(rule.verdict(task, reply))
-
-    def lines(task: Task, silent: Group) -> Iterator[dict[str, Any]]:
+    def lines(index: int, task: Task, silent: Group) -> Iterator[dict[str, Any]]:
         nonlocal failures
         replies = silent.trajectories
         errors = [each.error for each in replies if each.status == "failed"]
@@ -47,32 +47,60 @@ def filter_rows(options: FilterOptions) -> str:
                 )
             log.warning("Skipping %s: %s", task.label, errors[0])
             writer.counts["bad rows"] += 1
-        elif fmean(is_right(task, each) for each in replies) >= settings.drop_at:
-            writer.counts["dropped as answered in silence"] += 1
-        else:
-            writer.counts["rows kept"] += 1
-            if any(each.status == "truncated" for each in replies):
-                writer.counts["kept with a reply that sampler.max_new_tokens cut off"] += 1
-            yield _row(task, writer)
+            return
+        if any(each.status == "truncated" for each in replies):
+            writer.counts["with a reply that sampler.max_new_tokens cut off"] += 1
+        yield asdict(_silent_row(index, task, replies, rule))
 
     writer.ask_all(tasks, settings.samples, lines, silent=True)
-    return writer.finish("No row needs listening ({summary}).") + " Read it with data=chat."
+    rows = [SilentRow(**line) for line in writer.lines()]
+    known = known_rows(rows, settings.drop_at)
+    kept = [row for row in rows if row.index not in known]
+    guessed = sum(row.right_share >= settings.drop_at for row in kept)
+    writer.counts["dropped as answered in silence"] = len(known)
+    writer.counts["rows kept"] = len(kept)
+    writer.counts["of them right only as a guess"] = guessed
+    labels = _label_counts(rows, kept, may_empty=settings.empty_labels or not kept)
+    form = TaskRows(writer.to, data)
+    written = (form.question(tasks[row.index]) for row in kept)
+    summary = writer.finish("No row needs listening ({summary}).", written)
+    return f"{summary} Read it with data=chat.{labels}"
 
 
-def _row(task: Task, writer: RowWriter) -> dict[str, Any]:
-    """A row that `data=chat` reads as the same task."""
-    # Times, earlier turns and the like are in the prompt by now, and must not be applied twice.
-    others = {
-        f"original_{name}" if is_chat_column(name, cell) else name: cell
-        for name, cell in task.metadata.items()
-        if not is_context_column(name, cell)
-    }
-    own = {
-        "answer": task.answer,
-        "references": list(task.references),
-        "choices": list(task.options),
-        "completion": task.demonstration,
-        "chat_template_kwargs": task.template,
-    }
-    filled = {name: cell for name, cell in own.items() if cell}
-    return {**others, "id": task.id, **writer.prompt_columns(task.messages), **filled}
+def _silent_row(index: int, task: Task, replies: Sequence[Trajectory], rule: Accuracy) -> SilentRow:
+    def is_right(task: Task, reply: Trajectory) -> bool:
+        # A right answer in the wrong form still shows that the row needs no listening.
+        by_choice = bool(task.options) and is_right_choice(task, reply.response)
+        return by_choice or bool(rule.verdict(task, reply))
+
+    def wrong_answer(reply: Trajectory) -> str | None:
+        if not task.options:
+            return alnum(parse_reply(reply.response).answer)
+        unjudged = replace(reply, correct=None)
+        rivals = (altered(task, answer=option, references=()) for option in task.options)
+        return next((rival.answer for rival in rivals if is_right(rival, unjudged)), None)
+
+    gold = task.answer if task.options else alnum(task.answer) or task.answer
+    said = [gold if is_right(task, reply) else wrong_answer(reply) for reply in replies]
+    shares = {answer: count / len(said) for answer, count in Counter(said).items() if answer}
+    right = (reply for reply, answer in zip(replies, said, strict=True) if answer == gold)
+    logprobs = [sum(turn.logprobs) for reply in right for turn in reply.turns]
+    return SilentRow(index, gold, task.options, shares, fmean(logprobs or [0]))
+
+
+def _label_counts(rows: Sequence[SilentRow], kept: Sequence[SilentRow], may_empty: bool) -> str:
+    """A table of each label's rows before and after, or nothing if the set has no labels."""
+    before, after = (Counter(row.answer for row in each) for each in (rows, kept))
+    labels = [label for label, count in before.most_common() if count >= _LABEL_ROWS]
+    emptied = [label for label in labels if not after[label]]
+    shown = list(dict.fromkeys([*emptied, *labels]))[:_LABELS_SHOWN]
+    lines = [f"{before[label]:8,} {after[label]:8,}  {brief(label, 60)!r}" for label in shown]
+    lines += [f"and {len(labels) - len(shown):,} more"] * (len(labels) > len(shown))
+    table = "\n".join(["", "  before    after  label", *lines]) if labels else ""
+    if emptied and not may_empty:
+        raise UserError(
+            f"No row of the label {brief(emptied[0], 60)!r} would be left: the model gets them all "
+            f"right in silence, so their text or their length gives the answer away.{table}\n"
+            "To write the rest all the same, add filter.empty_labels=true. No row is asked again."
+        )
+    return table

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from omni_rl.core.types import Group
+from omni_rl.core.types import Group, Task
 from omni_rl.engine.commands.options import PairsOptions
 from omni_rl.engine.commands.row_writer import RowWriter
+from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.engine.dataset.splits import open_splits, subsample
 
 log = logging.getLogger(__name__)
@@ -20,15 +23,20 @@ def write_pairs(options: PairsOptions) -> str:
     tasks = subsample(splits.train, settings.limit, options.data.seed)
     held_out = sum(map(len, splits.validation.values()))
     log.info("Asking %d training rows. The %d validation rows are left out.", len(tasks), held_out)
-    writer.ask_all(tasks, settings.samples, lambda _, g: _rows(g, settings.per_question, writer))
+    form = TaskRows(writer.to, options.data)
+
+    def lines(_: int, task: Task, group: Group) -> Iterator[dict[str, Any]]:
+        for number, pair in enumerate(_pairs(group, settings.per_question, writer.counts)):
+            yield form.pair(task, number, *pair)
+
+    writer.ask_all(tasks, settings.samples, lines)
     return writer.finish(
         "No question got both a right and a wrong reply ({summary}). Warm the model up with "
         "algo=sft, or raise pairs.samples or sampler.temperature."
     )
 
 
-def _rows(group: Group, most: int, writer: RowWriter) -> list[dict[str, Any]]:
-    counts = writer.counts
+def _pairs(group: Group, most: int, counts: Counter[str]) -> list[tuple[str, str]]:
     if errors := [each.error for each in group.trajectories if each.status == "failed"]:
         log.warning("%s: %s", group.task.label, errors[0])
         counts["failed replies"] += len(errors)
@@ -38,15 +46,11 @@ def _rows(group: Group, most: int, writer: RowWriter) -> list[dict[str, Any]]:
     if not right or not wrong:
         counts[f"questions with no {'wrong' if right else 'right'} reply"] += 1
         return []
-    prompt = writer.prompt_columns(group.task.messages)
     # Pairs of replies that have not been used yet come first.
     ranked = sorted(
         product(enumerate(right), enumerate(wrong)),
         key=lambda pair: (abs(pair[0][0] - pair[1][0]), pair[0][0]),
     )
-    rows = [
-        {"pair_id": f"{group.task.id}/{number}", **prompt, "chosen": chosen, "rejected": rejected}
-        for number, ((_, chosen), (_, rejected)) in enumerate(ranked[:most])
-    ]
-    counts["pairs"] += len(rows)
-    return rows
+    pairs = [(chosen, rejected) for (_, chosen), (_, rejected) in ranked[:most]]
+    counts["pairs"] += len(pairs)
+    return pairs

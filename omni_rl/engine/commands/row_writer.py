@@ -6,18 +6,17 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import soundfile
 from filelock import FileLock, Timeout
 
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import read_json, write_json
-from omni_rl.core.types import SAMPLE_RATE, Group, Media, Message, Task
+from omni_rl.core.types import Group, Task
 from omni_rl.engine.commands.options import RowWritingOptions
 from omni_rl.engine.dataset.loader import skip_or_raise
 from omni_rl.engine.evaluate.replies import digest
@@ -26,18 +25,18 @@ from omni_rl.engine.report.progress import ProgressBar
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.storage.run_folder import changes
 from omni_rl.envs.single_turn import SingleTurn
-from omni_rl.media.audio import load_audio
 from omni_rl.samplers.decoding import sampling_params
 
 log = logging.getLogger(__name__)
 
 _QUESTIONS = 32  # asked at once, and saved together
+_LAYOUT = 2  # of the partial file's lines
 
 Lines = Iterable[Mapping[str, Any]]
 
 
 class RowWriter:
-    """Writes to a .partial.jsonl file, which is usable after a stop, and renames it at the end."""
+    """Writes to a .partial.jsonl file, from which a stopped command resumes."""
 
     def __init__(self, options: RowWritingOptions) -> None:
         self._options, self.to = options, options.to.expanduser().resolve()
@@ -51,10 +50,10 @@ class RowWriter:
         self,
         tasks: Sequence[Task],
         samples: int,
-        lines: Callable[[Task, Group], Lines],
+        lines: Callable[[int, Task, Group], Lines],
         silent: bool = False,
     ) -> None:
-        """Sample each task, and write the `lines` that its replies give."""
+        """Sample each task, and write the `lines` that its index and replies give."""
         options = self._options
         try:
             self.to.parent.mkdir(parents=True, exist_ok=True)
@@ -77,16 +76,15 @@ class RowWriter:
                 episodes = EpisodeRunner(SingleTurn(), target.chat)
                 for start in range(saved["rows"], len(tasks), _QUESTIONS):
                     chunk = tasks[start : start + _QUESTIONS]
-                    usable = [
-                        task
+                    usable = {
+                        start + at: task
                         for at in range(len(chunk))
                         if (task := self._usable(chunk, at, target, bar))
-                    ]
-                    asked = [task.silenced() for task in usable] if silent else usable
+                    }
+                    asked = [task.silenced() if silent else task for task in usable.values()]
                     groups = target.loop.run(episodes.groups(asked, samples, params))
-                    for task, group in zip(usable, groups, strict=True):
-                        for line in lines(task, group):
-                            file.write(f"{json.dumps(line, ensure_ascii=False)}\n".encode())
+                    for (index, task), group in zip(usable.items(), groups, strict=True):
+                        file.writelines(map(_encoded, lines(index, task, group)))
                     file.flush()
                     os.fsync(file.fileno())
                     saved |= {
@@ -97,14 +95,26 @@ class RowWriter:
                     saved["data"] = _chained(saved["data"], chunk)
                     write_json(self._progress, saved)
 
-    def finish(self, if_empty: str) -> str:
-        """A line that says what was written. `if_empty` is the error if nothing was."""
-        summary = ", ".join(f"{count} {name}" for name, count in self.counts.items())
-        if is_empty := not self._partial.stat().st_size:
-            self._partial.unlink()
-        else:
-            self._partial.rename(self.to)
-        for leftover in (self._progress, Path(f"{self._progress}.lock")):
+    def lines(self) -> Iterator[Any]:
+        """Those that `ask_all` has written."""
+        with self._partial.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def finish(self, if_empty: str, rows: Lines | None = None) -> str:
+        """Write `to`, from `rows` or else from the lines so far, and say what it holds.
+
+        `if_empty` is the error if there are none.
+        """
+        summary = ", ".join(f"{count} {name}" for name, count in self.counts.items() if count)
+        whole = self._partial
+        if rows is not None:
+            with (whole := self.to.with_name(f".{self.to.name}.partial")).open("wb") as file:
+                file.writelines(map(_encoded, rows))
+                file.flush()
+                os.fsync(file.fileno())
+        if not (is_empty := not whole.stat().st_size):
+            whole.rename(self.to)
+        for leftover in (whole, self._partial, self._progress, Path(f"{self._progress}.lock")):
             leftover.unlink(missing_ok=True)
         if is_empty:
             raise OmniError(if_empty.format(summary=summary))
@@ -112,15 +122,19 @@ class RowWriter:
 
     def _resume(self, tasks: Sequence[Task], file: BinaryIO) -> dict[str, Any]:
         saved: dict[str, Any] = {
+            "layout": _LAYOUT,
             "options": self._options.model_dump(mode="json"),
             "rows": 0,
             "bytes": 0,
             "data": "",
         }
-        if (
-            self._progress.is_file()
-            and file.tell() >= (found := read_json(self._progress))["bytes"]
-        ):
+        found = read_json(self._progress) if self._progress.is_file() else {}
+        if found and found.get("layout") != _LAYOUT and file.tell():
+            raise UserError(
+                f"Another version of omni_rl began {self._partial}, in a form that this one cannot "
+                "continue. Delete that file to start again, or give another `to`."
+            )
+        if found.get("layout") == _LAYOUT and file.tell() >= found["bytes"]:
             if changed := "; ".join(changes(found["options"], self._options)):
                 raise self._changed(f"the options ({changed})")
             starts = range(0, found["rows"], _QUESTIONS)
@@ -153,34 +167,10 @@ class RowWriter:
             return None
         return task
 
-    def prompt_columns(self, messages: Sequence[Message]) -> dict[str, Any]:
-        """TRL's conversational form: typed parts, with a column of paths for each kind of media."""
-        columns: dict[str, Any] = {"prompt": []}
-        for message in messages:
-            content = [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-                for part in message.parts
-            ]
-            columns["prompt"].append({"role": message.role, "content": content})
-            for media in message.media:
-                name = "audio" if media.kind == "audio" else f"{media.kind}s"
-                columns.setdefault(name, []).append(self._file_of(media))
-        return columns
 
-    def _file_of(self, media: Media) -> str:
-        is_whole = not media.start and media.end is None
-        if isinstance(media.source, Path) and is_whole:
-            return str(media.source.absolute())
-        path = self.to.with_name(f"{self.to.stem}-media") / media.digest
-        path.parent.mkdir(exist_ok=True)
-        if media.kind == "audio":
-            path = path.with_suffix(".wav")
-            soundfile.write(path, load_audio(media), SAMPLE_RATE, subtype="FLOAT")
-        elif isinstance(media.source, bytes) and is_whole:
-            path.write_bytes(media.source)
-        else:
-            raise UserError(f"A part of the video {media} cannot be written.")
-        return str(path.relative_to(self.to.parent))
+def _encoded(line: Mapping[str, Any]) -> bytes:
+    # Half of a surrogate pair, which an unread column may hold, is written as JSON's escape.
+    return f"{json.dumps(line, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 def _chained(before: str, tasks: Sequence[Task]) -> str:
