@@ -69,6 +69,7 @@ def distil(
         name: omni_rl.evaluate(
             f"model.path={model}",
             SHORT,
+            "eval.trained_rows=true",  # the clips are new, but a transcript may be a trained one
             f"run.dir={out / score_on / name}",
             data=read(heard[score_on]) if name == "teacher" else heard[score_on],
         )

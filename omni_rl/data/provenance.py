@@ -24,9 +24,9 @@ _PLACEHOLDERS = {"unknown", "unk", "none", "null", "nan", "n/a", "-", "-1", "?"}
 def voice_of(task: Task) -> Voice:
     """Of a row's last clip, since earlier ones may be examples that every row has."""
     media = [each for each in task.media if each.audible] or task.media
-    return Voice(
-        speaker_of(task), named_recording(task.metadata) or "".join(map(file_of, media[-1:]))
-    )
+    recording = named_recording(task.metadata) or "".join(map(file_of, media[-1:]))
+    is_group = task.family not in ("", named_speaker(task.metadata, task.answer))
+    return Voice(speaker_of(task), recording, is_group)
 
 
 def speaker_of(task: Task) -> str:

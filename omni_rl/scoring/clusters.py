@@ -14,13 +14,14 @@ class Voice(NamedTuple):
 
     speaker: str = ""
     recording: str = ""
+    is_group: bool = False  # `speaker` names some other group, as from `data.group_by`
 
 
 @dataclass(frozen=True)
 class Clustering:
-    unit: str  # `speakers`, `recordings` or `rows`
+    unit: str  # `speakers`, `groups`, `recordings` or `rows`
     labels: Sequence[Hashable]  # each row's cluster
-    only: str = ""  # `speaker` or `recording`, if all rows have the same one
+    only: str = ""  # `speaker`, `group` or `recording`, if all rows have the same one
 
     @classmethod
     def of(cls, voices: Sequence[Voice]) -> Clustering:
@@ -29,9 +30,10 @@ class Clustering:
             (v.speaker,) if v.speaker else r for v, r in zip(voices, recordings, strict=True)
         ]
         is_named = any(voice.speaker for voice in voices)
+        kind = "group" if any(voice.is_group for voice in voices) else "speaker"
         if is_named and len(set(speakers)) > 1:
-            return cls("speakers", speakers)
-        only, count = "speaker" * is_named, len(set(recordings))
+            return cls(f"{kind}s", speakers)
+        only, count = kind * is_named, len(set(recordings))
         if 1 < count < len(voices):
             return cls("recordings", recordings, only)
         return cls("rows", range(len(voices)), only or "recording" * (count < len(voices)))

@@ -147,6 +147,7 @@ def test_a_recipe_trains_is_killed_resumes_exports_and_is_scored(
     assert not any(name.endswith("mlp.gate.weight") or "talker" in name for name in moved)
 
     words = ["eval", *shared, f"model.path={exported}", "eval.limit=6", "sampler.max_new_tokens=12"]
+    words.append("eval.trained_rows=true")  # the warm start heard every clip
     assert main([*words, f"run.dir={tmp_path}/torch", "sampler=torch", "cluster=local"]) == 0
     assert json.loads((tmp_path / "torch/eval.json").read_text())["total"] == 6
     if recipe.startswith("audiomcq"):  # one export of each family; starting vLLM takes a minute

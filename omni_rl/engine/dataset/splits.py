@@ -122,7 +122,9 @@ class _Set:
         if out.speakers.any() and not is_heard.any():
             if isinstance(size, int):
                 held = np.sort(held[np.argsort(scan.split_hashes[held])[:size]])
-            message = "%d rows of %d speakers are held out, and %d of them are validated on."
+            message = (
+                "%d rows of %d speakers or groups are held out, and %d of them are validated on."
+            )
             log.info(message, len(out), count_speakers(out), len(held))
         elif len(held) != wanted:
             log.warning("%d rows are held out, not %d. %s.", len(held), wanted, _TIES)
@@ -147,7 +149,7 @@ class _Set:
                 f"Every training row{source} shares a clip with a validation row. Validate on "
                 "other clips, or set data.keep_apart=as_given to validate on training clips."
             )
-        kinds = {"a recording": rows.share_recording, "a speaker": rows.share_speaker}
+        kinds = {"a recording": rows.share_recording, "a speaker or group": rows.share_speaker}
         for what, share in kinds.items():
             # A given set that shares much with training was made to test on those same voices.
             for others, most in ((held, 1), (given, SPARE_SHARE)):

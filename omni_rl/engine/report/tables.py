@@ -185,7 +185,7 @@ def _difference(pair: Pair) -> list[str]:
 
 def _few_clusters(run: Training) -> Iterator[str]:
     for prefix in dict.fromkeys(curve.prefix for curve in run.validation_curves):
-        for unit in ("speakers", "recordings"):
+        for unit in ("speakers", "groups", "recordings"):
             if counts := list(run.curves.get(f"{prefix}/{unit}", {}).values()):
                 only = unit.removesuffix("s") * (counts[-1] == 1)
                 if remark := caveat(unit, int(counts[-1]), only):

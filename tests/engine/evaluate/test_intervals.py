@@ -82,6 +82,12 @@ def test_score_and_its_breakdowns_and_the_report_resample_voices(commands, capsy
     assert [float(low) < 0 < float(high) for low, high in found] == [True] * 3
 
 
+def test_another_column_s_groups_are_not_called_speakers(commands):
+    rows = spoken("room", 4)
+    summary = commands.score(rows, [row["says"] for row in rows], "data.group_by=room")
+    assert summary["resampled"] == {"unit": "groups", "count": 4, "only": ""}
+
+
 def test_validation_resamples_speakers_and_the_report_says_how_few(commands, tmp_path):
     rows = spoken("speaker", 4, each=3)
     (logged,) = commands.train(rows)
