@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.config.commands import COMMANDS
-from omni_rl.config.objects import Functions, compose_with
+from omni_rl.config.objects import Functions, compose_with, in_use
 from omni_rl.config.validation import restore_part
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import Options
 from omni_rl.core.types import Media, Waveform
 from omni_rl.engine.commands.options import TrainedModel
 from omni_rl.engine.evaluate.result import EvalResult
-from omni_rl.engine.report.folders import read_lines, read_optional
+from omni_rl.engine.report.folders import read_lines
 from omni_rl.engine.storage.checkpoints import (
-    EXPORT_MARKER,
     Checkpoints,
     is_checkpoint,
     saved_options,
 )
+from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_folder import read_config
 
 
@@ -55,7 +55,9 @@ def train(
     """
     from omni_rl.engine.commands.train import train
 
-    folder = train(options := _options("train", words, data, reward=reward, metric=metric))
+    options = _options("train", words, data, reward=reward, metric=metric)
+    with in_use(reward, metric):
+        folder = train(options)
     return Run(folder, folder / "model" if options.run.export else None)
 
 
@@ -140,7 +142,7 @@ def _opening_checkpoints(options: Any) -> Any:
         if not (steps := Checkpoints(run).steps()) and not (run / "model").is_dir():
             raise UserError(f"The run in {run} has no checkpoint yet.")
         # The export is quicker to open, unless the run has gone on since.
-        exported = read_optional(run / "model" / EXPORT_MARKER).get("step")
+        exported = read_marker(run / "model").get("step")
         is_current = not steps or exported == steps[-1]
         path = str(run / "model" if is_current else Checkpoints(run).folder(steps[-1]))
         options = options.model_copy(

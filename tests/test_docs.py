@@ -69,7 +69,7 @@ def test_the_files_that_the_architecture_names_exist():
     [
         ["data=sounds", "env=listen_again", "loss.entropy_coef=0.01", "loss.importance_cap=2"],
         ["data=sounds", "algo=sft"],
-        ["data=preference", "data.path=pairs.jsonl", "algo=mpo"],
+        ["data=preference", "data.path=pairs.jsonl", "algo=mpo", "run.text_only=true"],
     ],
     ids=["grpo", "sft", "mpo"],
 )

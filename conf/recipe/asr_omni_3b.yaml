@@ -10,4 +10,3 @@ sampler:
 run:
   steps: 200
   eval_every: 25
-  save_every: ${run.eval_every} # only a saved step can be kept as the best

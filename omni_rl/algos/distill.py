@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -68,11 +69,13 @@ class DistillOptions(AlgoOptions):
     def check_task(self, task: Task) -> None:
         self.as_read(task)
 
+    def other_models(self) -> Mapping[str, Model]:
+        with _naming_the_teacher():
+            return {"algo.teacher.path": self.teacher.build()}
+
     def check_model(self, model: Model) -> None:
-        try:
+        with _naming_the_teacher():
             (teacher := self.teacher.build()).files  # noqa: B018 (fetched now, not at step 1)
-        except UserError as error:
-            raise UserError(f"algo.teacher.path: {error}") from None
         if not teacher.chat.is_chat:
             raise UserError(f"algo.teacher.path={self.teacher.path} cannot read text.")
         ours, theirs = (each.chat.tokenizer.get_vocab() for each in (model, teacher))
@@ -108,6 +111,14 @@ class DistillOptions(AlgoOptions):
 
     def build(self) -> Algo:
         return Distill(self)
+
+
+@contextmanager
+def _naming_the_teacher() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"algo.teacher.path: {error}") from None
 
 
 class Distill(Algo):

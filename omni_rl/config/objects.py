@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FunctionType, MethodType, NoneType
 from typing import Any, TypeAlias
@@ -16,12 +17,14 @@ from omni_rl.config.registry import load_plugin, with_plugins
 from omni_rl.config.reward_files import short_name
 from omni_rl.config.validation import build_options
 from omni_rl.core.errors import UserError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import PluginOptions
 from omni_rl.data.in_memory import TasksOptions, reader_for, with_data
 
 Function: TypeAlias = Callable[..., Any]
 # Functions and the names of installed plugins, or functions under names of the caller's choice.
 Functions: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Function]
+_BEFORE_USE: dict[str, str] = {}  # by fingerprint, the one that a function had before a run
 _PLAIN = (str, bytes, int, float, NoneType)
 
 
@@ -92,11 +95,27 @@ def _member(options: Any, group: str, name: str, is_own: bool) -> PluginOptions:
 
 
 def _stamped(options: PluginOptions, function: Function | None) -> PluginOptions:
-    """With the function's digest in its name, so that a run never resumes with another one."""
+    """With the function's digests in its name, so that a run never resumes with another one."""
     if function is None:
         return options
-    digest = hashlib.sha256(_source_of(function).encode()).hexdigest()[:8]
-    return options.model_copy(update={"plugin": f"{options.plugin} (code {digest})"})
+    code = hashlib.sha256(_source_of(function).encode()).hexdigest()[:8]
+    plugin = f"{options.plugin} (code {code}) (values {_values(function)[:8]})"
+    return options.model_copy(update={"plugin": plugin})
+
+
+@contextmanager
+def in_use(*groups: Functions | None) -> Iterator[None]:
+    """A function that counts its calls or fills a cache in the block is still the same after it."""
+    functions = [f for each in groups if each for f in _named(each).values() if callable(f)]
+    before = list(map(_values, functions))
+    try:
+        yield
+    finally:
+        _BEFORE_USE.update(zip(map(fingerprint, functions), before, strict=True))
+
+
+def _values(function: Function) -> str:
+    return _BEFORE_USE.get(found := fingerprint(function), found)
 
 
 def _defaults(function: FunctionType) -> list[Any]:
@@ -104,7 +123,7 @@ def _defaults(function: FunctionType) -> list[Any]:
 
 
 def _source_of(value: Any) -> str:
-    """What a function does, as far as its code and its plain bound values show."""
+    """What a function does, as far as its code shows. Runs store it, so the formula must stay."""
     match value:
         case partial():
             return _source_of((value.func, value.args, sorted(value.keywords.items())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import importlib.util
 import logging
@@ -70,7 +71,7 @@ def _options_class(path: Path, source: bytes, name: str) -> type[PluginOptions]:
         return given
 
     help = "Names the file's content, so that a run never goes on with a changed one."
-    return create_model(
+    options: Any = create_model(
         name,
         __base__=plugin if is_options else options_for_function(plugin),
         __doc__=plugin.__doc__,
@@ -80,6 +81,24 @@ def _options_class(path: Path, source: bytes, name: str) -> type[PluginOptions]:
         },
         file_version=(str, Field(version, description=help)),
     )
+    options.imported_files = _imported_files(path)
+    return options
+
+
+def _imported_files(path: Path) -> dict[str, Path]:
+    """By name, the modules beside it that the file imports, and that those do."""
+    found: dict[str, Path] = {}
+    pending = [path]
+    while pending:
+        for node in ast.walk(ast.parse(pending.pop().read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                stem = getattr(node, "module", None) or ""
+                for name in {stem, *(f"{stem}.{each.name}".lstrip(".") for each in node.names)}:
+                    file = path.parent / f"{name.replace('.', '/')}.py"
+                    if name not in found and file.is_file():
+                        found[name] = file
+                        pending.append(file)
+    return found
 
 
 @cache

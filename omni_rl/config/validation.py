@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -13,12 +14,15 @@ from omni_rl.config.schema import Key, Option, groups_of, options_of
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.data.mix import MixOptions, Source
 from omni_rl.engine.commands.options import TrainOptions
+from omni_rl.engine.upgrade import upgraded_config
 
 Built = TypeVar("Built", bound=BaseModel)
 
 
 def restore(saved: Mapping[str, Any]) -> TrainOptions:
     """The options behind `options.model_dump(mode="json")`, or behind a run's config.yaml."""
+    if "format_version" in saved:
+        saved = upgraded_config(saved, Path("config.yaml"))
     return restore_part(TrainOptions, saved)
 
 

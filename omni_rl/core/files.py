@@ -15,6 +15,10 @@ from filelock import FileLock, Timeout
 from omni_rl.core.errors import UserError
 
 
+def cache_folder() -> Path:
+    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni_rl").expanduser()
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -37,8 +41,11 @@ def write_json(path: Path, content: Any) -> None:
 
 
 @contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `folder` once the block has succeeded."""
+def atomic_folder(folder: Path, keep_as: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `folder` once the block has succeeded.
+
+    The old folder is deleted, or renamed `keep_as`.
+    """
     partial = folder.with_name(f".{folder.name}.partial")
     finish_replacing(folder)  # in case an earlier process was killed between the two renames
     shutil.rmtree(partial, ignore_errors=True)
@@ -49,13 +56,23 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             flush(path)
         try:
             if folder.exists():
-                folder.rename(_set_aside(folder))
+                folder.rename(keep_as or _set_aside(folder))
             partial.rename(folder)
             flush(folder.parent)
         finally:
             finish_replacing(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_link(link: Path, sibling: Path) -> None:
+    """The link is relative, so that their folder can move."""
+    partial = link.with_name(f".{link.name}.partial")
+    partial.unlink(missing_ok=True)
+    partial.symlink_to(sibling.name, target_is_directory=True)
+    if link.is_dir() and not link.is_symlink():  # a copy of the run has followed the link
+        remove_folder(link)
+    partial.replace(link)
 
 
 def finish_replacing(folder: Path) -> None:

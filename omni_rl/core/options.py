@@ -7,7 +7,7 @@ A plugin subclasses one of these and names it in an entry point. Its module must
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
@@ -203,6 +203,10 @@ class AlgoOptions(PluginOptions):
 
     def check_task(self, task: Task) -> None:
         """Raise `BadRowError` for a training row that this algorithm cannot use."""
+
+    def other_models(self) -> Mapping[str, Model]:
+        """Those that it loads besides the one that is trained, by the key that names each."""
+        return {}
 
     def check_model(self, model: Model) -> None:
         """Raise `UserError` if this algorithm cannot train `model`. Loads no weights."""

@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.data.json_cells import MAX_NESTING
 from omni_rl.data.rows import Row, Table
 
@@ -97,7 +98,9 @@ def _map_parquet(path: Path) -> pa.Table:
 
     datasets.disable_progress_bars()
     try:
-        return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
+        # Left to itself, it knows a file by its path and modification time.
+        cache = Path(datasets.config.HF_DATASETS_CACHE, "omni_rl", fingerprint(path))
+        return datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=cache).data.table
     except datasets.exceptions.DatasetGenerationError as error:
         raise OSError(error.__cause__) from None
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 from zipfile import ZipFile
 
 from omni_rl import __version__
-from omni_rl.models.options import cache_folder
+from omni_rl.core.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +60,6 @@ class CacheEntry:
                 Path(partial).unlink(missing_ok=True)
         except OSError as error:
             _warn_of_failure(folder, error.strerror)
-
-
-def file_version(path: Path) -> tuple[object, ...]:
-    """Changes when the file is written or replaced. Empty if there is no such file."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return ()
-    return path, os.path.realpath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @cache

@@ -16,7 +16,7 @@ from pathlib import Path
 import yaml
 
 from omni_rl.core.errors import UserError
-from omni_rl.data.cache import file_version
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.data.rows import Row, Table, brief
 from omni_rl.data.text_files import suffix_of
 from omni_rl.data.text_tables import (
@@ -44,7 +44,7 @@ def read_table(
     media_root: Path | None = None,
 ) -> Table:
     """The rows of `files`, end to end. Messages name each file from `root`."""
-    tables, versions = [], list(map(file_version, files))
+    tables, before = [], fingerprint(files)
     for file in files:
         name, suffix = os.path.relpath(file, root), file.suffix.lower()
         folders = media_folders(file.parent, root, media_root)
@@ -60,10 +60,10 @@ def read_table(
             )
     if not any(table.length for table in tables):
         raise UserError(f"{files[0]} has no rows.")
-    fingerprint = repr((versions, folders, [table.fingerprint for table in tables]))
+    # Rows name their files, and their paths start there.
+    whole = fingerprint(before, str(files), str(folders))
     # Nothing names the rows of a file that changed while it was read.
-    is_steady = versions == list(map(file_version, files))
-    return replace(join_tables(tables), fingerprint=fingerprint if is_steady else "")
+    return replace(join_tables(tables), fingerprint=whole if fingerprint(files) == before else "")
 
 
 def media_folders(own: Path, root: Path, media_root: Path | None) -> tuple[Path, ...]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from omni_rl.data.cache import MAX_BYTES, CacheEntry, file_version
+from omni_rl.core.fingerprint import fingerprint
+from omni_rl.data.cache import MAX_BYTES, CacheEntry
 from omni_rl.data.json_tables import json_records
 from omni_rl.data.rows import Record, Table
 from omni_rl.data.sheets import UnquotedError, csv_records, excel_records
@@ -25,7 +25,7 @@ def read_text_table(
     path: Path, name: str, folders: tuple[Path, ...], encoding: str, expected: Collection[str]
 ) -> Table:
     """`expected` are column names that tell the header from a title, and rows from a wrapper."""
-    version, checksum = file_version(path), _checksum(path)
+    checksum = _checksum(path)
 
     def table(records: Iterable[Record], quoted: bool = True) -> Table:
         """`records` is not read if a kept copy will do."""
@@ -34,7 +34,7 @@ def read_text_table(
         entry = CacheEntry("tables", checksum, name, encoding, sorted(expected), quoted, _readers())
         if (stored := entry.load(Spool.unpack)) is None:
             stored = Spool.of(records)
-            if file_version(path) == version:  # or the checksum may be of other content
+            if fingerprint(path) == checksum:  # or the checksum may be of other content
                 entry.save(stored.pack, stored.size)
         return replace(stored.table(name, folders), fingerprint=checksum)
 
@@ -61,14 +61,13 @@ def is_gzipped(path: Path) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    """Empty unless the file is of a size to keep. Its times alone could miss a quick edit."""
+    """Empty unless the file is of a size to keep."""
     with suppress(OSError):  # its reader says what is wrong
         if LARGE_BYTES <= path.stat().st_size <= MAX_BYTES:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return fingerprint(path)
     return ""
 
 
-def _readers() -> list[tuple[object, ...]]:
+def _readers() -> str:
     """In a checkout, the code that makes the records can change under one version number."""
-    return [file_version(module) for module in sorted(Path(__file__).parent.glob("*.py"))]
+    return fingerprint(sorted(Path(__file__).parent.glob("*.py")))

@@ -21,12 +21,12 @@ from omni_rl.learners.offload import Offload
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.plan import Pass, plan_passes
 from omni_rl.learners.rank_results import gather_logprobs, pass_logprobs, pass_loss, sum_over_ranks
-from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part, read_unsharded
+from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part
 from omni_rl.models.head import Scores
 from omni_rl.models.merging import is_adapter, merged
 from omni_rl.models.packing import pack
 from omni_rl.models.skeleton import skeleton
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.weight_names import file_views, read_unsharded
 
 
 class FsdpLearner:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,13 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from omni_rl.core.errors import UserError
 from omni_rl.models.base import Model
 from omni_rl.models.merging import is_adapter
 from omni_rl.models.network import Network
 from omni_rl.models.packing import PackedBatch
 from omni_rl.models.skeleton import repeated_layers, replace_values, towers
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.weight_names import read_unsharded
 
 
 class ShardedNetwork(nn.Module):
@@ -55,18 +53,6 @@ class ShardedNetwork(nn.Module):
         """Reshard the root module, which FSDP leaves gathered in expectation of a backward pass."""
         assert isinstance(self, FSDPModule)
         self.reshard()
-
-
-def read_unsharded(model: Model, name: str, like: Tensor, files: Mapping[str, Tensor]) -> Tensor:
-    """The parameter `name`, in fp32 on the CPU, from tensors named as in the base model's files."""
-    whole = torch.empty(like.shape, dtype=torch.float32)
-    for file_name, view in file_views(model, name, whole):
-        if file_name not in files or (found := files[file_name]).shape != view.shape:
-            raise UserError(
-                f"{file_name} is missing, or lacks the shape that config.json gives it."
-            )
-        view.copy_(found)
-    return whole
 
 
 @torch.no_grad()

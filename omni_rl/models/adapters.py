@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import atomic_folder, read_json
+from omni_rl.core.files import atomic_folder, cache_folder, read_json
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.hub import locate
 from omni_rl.core.options import LoraOptions
 from omni_rl.models.base import Model
-from omni_rl.models.exporting import write_model
+from omni_rl.models.exporting import Precision, write_model
 from omni_rl.models.merging import adapted_name, is_adapter
-from omni_rl.models.options import MERGED_PREFIX, AutoModelOptions, ModelOptions, cache_folder
+from omni_rl.models.options import (
+    MERGED_PREFIX,
+    AutoModelOptions,
+    ModelOptions,
+    settings_fingerprint,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +36,8 @@ _WEIGHTS = "adapter_model.safetensors"
 _UNSUPPORTED = ["use_dora", "alpha_pattern", "rank_pattern", "fan_in_fan_out", "lora_bias"]
 _UNSUPPORTED += ["target_parameters", "layer_replication", "alora_invocation_tokens"]
 # Trainers save these beside an adapter, and they may differ from the base model's.
-_TOKENIZER_FILES = ("tokenizer*", "chat_template*", "special_tokens_map.json", "added_tokens.json")
+_OWN_FILES = ["tokenizer*", "chat_template*", "special_tokens_map.json", "added_tokens.json"]
+_OWN_FILES += ["generation_config.json"]
 _MERGE_IT = "Merge it with peft's merge_and_unload(), and give the saved folder."
 
 
@@ -47,17 +54,24 @@ def merged_folder(options: ModelOptions, adapter: Path) -> Path:
             f"model.path={options.path} is a LoRA adapter. It needs its {_WEIGHTS}, and the base "
             f"model that base_model_name_or_path names in its adapter_config.json: {error}"
         ) from None
-    own_files = sorted(file for pattern in _TOKENIZER_FILES for file in adapter.glob(pattern))
-    digest = hashlib.sha256(f"{base.files.fingerprint()} {base.folder} {lora}".encode())
-    for file in (adapter / _WEIGHTS, *own_files):
-        digest.update(file.read_bytes())
-    folder = cache_folder() / f"{MERGED_PREFIX}{digest.hexdigest()[:16]}"
+    own_files = sorted(file for pattern in _OWN_FILES for file in adapter.glob(pattern))
+    # It depends on no device, since a run that starts from it may be exported on another machine.
+    stored = base.files.main_dtype(base.name_prefix)
+    is_widened = options.exact_merge and options.dtype == "float32"
+    precision = Precision(None, torch.float32 if is_widened else stored)
+    digest = fingerprint(
+        (base.files.fingerprint(), settings_fingerprint(base.folder)),
+        {file.name: file for file in (adapter / _WEIGHTS, *own_files)},
+        (lora, precision.name, options.exact_merge),
+    )
+    folder = cache_folder() / f"{MERGED_PREFIX}{digest[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             log.info("Merging the adapter %s into %s, in %s.", adapter, base.folder, folder)
             with atomic_folder(folder) as partial:
-                write_model(partial, base, _in_base_names(options, base, tensors), lora)
+                renamed = _in_base_names(options, base, tensors)
+                write_model(partial, base, renamed, lora, precision, {}, not options.exact_merge)
                 if any(file.name.startswith("chat_template") for file in own_files):
                     (partial / "chat_template.json").unlink(missing_ok=True)  # it would win
                 for file in own_files:

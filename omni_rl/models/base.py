@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -101,6 +101,8 @@ class Model(ABC):
     backends: frozenset[str] | None = None
     encoder_frames = 0  # encoder states per clip, in a model with cross-attention
     max_clips: int | None = None  # in a conversation; None for any number
+    # The longest reply under the export's own settings, if it has any. Validation then takes it.
+    reply_limit: int | None = None
     replays_routes = False  # whether its routers obey `PackedRow.routing`
 
     def __init__(self, options: ModelOptions, folder: Path) -> None:
@@ -161,6 +163,18 @@ class Model(ABC):
     def export_configs(self) -> Mapping[str, Mapping[str, Any]]:
         """JSON files, by name, that an export holds in place of the base model's."""
         return {}
+
+    def as_exported(self, message: Message) -> Message:
+        """`message` as the export would take it, whatever shortcut training takes."""
+        return message
+
+    def language_of(self, prompt: Prompt) -> str | None:
+        """The language that `prompt` names, in a family whose export must name it too."""
+        return None
+
+    def trained_on(self, languages: Sequence[str]) -> Self:
+        """The model whose `export_configs` suit weights that were trained on these languages."""
+        return self
 
     def file_name(self, parameter: str) -> str:
         """What the model's files call a parameter of the network."""

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import filecmp
 import json
+import math
 import re
 import shutil
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,10 @@ from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.options import LoraOptions
 from omni_rl.models.base import Model
-from omni_rl.models.merging import adapted_name, merged
-from omni_rl.models.options import MERGED_PREFIX
-from omni_rl.models.tensor_files import write_shard
+from omni_rl.models.merging import adapted_name, dithered, with_adapter
+from omni_rl.models.tensor_files import INDEX, write_shard
+
+Configs = Mapping[str, Mapping[str, Any]]  # JSON files, by name
 
 # Other copies of the base weights would shadow the trained ones.
 _NOT_COPIED = re.compile(
@@ -28,36 +32,91 @@ _NOT_COPIED = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Precision:
+    computed: torch.dtype | None  # what training ran in, if that is known
+    written: torch.dtype
+
+    @classmethod
+    def of(cls, base: Model, computed: str, asked: str = "auto") -> Precision:
+        """By default the base model's dtype, or fp32 if that is what was validated."""
+        if asked != "auto":
+            return cls(getattr(torch, computed, None), getattr(torch, asked))
+        # Where nothing says how it was trained, a large model is taken to have been on GPUs.
+        is_small = sum(map(math.prod, base.files.shapes.values())) < 1e9
+        if computed == "float32" or (not computed and is_small):
+            return cls(getattr(torch, computed, None), torch.float32)
+        return cls(getattr(torch, computed, None), base.files.main_dtype(base.name_prefix))
+
+    @property
+    def is_fp32(self) -> bool:
+        return self.computed == self.written == torch.float32
+
+    @property
+    def name(self) -> str:
+        return str(self.written).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        return self.name
+
+
 def write_model(
-    folder: Path, base: Model, trained: Mapping[str, Tensor], lora: LoraOptions
+    folder: Path,
+    base: Model,
+    trained: Mapping[str, Tensor],
+    lora: LoraOptions,
+    precision: Precision,
+    configs: Configs,
+    to_nearest: bool = False,
 ) -> None:
-    """Write the base model with `trained` merged in, keeping its shards, names and dtypes."""
+    """Write the base model with `trained` merged in, keeping its shards and names.
+
+    `configs` take the place of the base model's JSON files.
+    """
     _check_fit(base, trained)
-    twins = base.tied_names()
+    twins, stored = base.tied_names(), base.files.main_dtype(base.name_prefix)
     for path, names in base.files.shards.items():
         shard = {}
         for name in names:
             tensor = base.files[name]
+            is_converted = name.startswith(base.name_prefix) and tensor.dtype == stored
+            dtype = precision.written if is_converted else tensor.dtype
             if (source := name if name in trained else twins.get(name, name)) in trained:
-                tensor = trained[source].to(tensor.dtype, copy=True)
-            shard[name] = merged(name, tensor, trained, lora)
+                # A learner that computed in this dtype was validated with its weights so rounded.
+                tensor = trained[source].to(dtype if dtype == precision.computed else torch.float32)
+            exact = with_adapter(name, tensor, trained, lora)
+            # Twins are rounded alike, and each gets storage of its own.
+            shard[name] = (
+                exact.to(dtype) if to_nearest else dithered(source, exact, dtype)
+            ).clone()
         _write_verified(folder / path.name, shard)
     for path in base.folder.iterdir():
         if path.is_file() and not _NOT_COPIED.fullmatch(path.name):
             shutil.copyfile(path, folder / path.name)
             if not filecmp.cmp(path, folder / path.name, shallow=False):
                 raise OmniError(f"The copy of {path} differs from it.")
-    configs = dict(base.export_configs())
-    config = read_json(base.folder / "config.json")
+    config = deepcopy(dict(configs.get("config.json") or read_json(base.folder / "config.json")))
     is_tied = getattr(base.network_config, "tie_word_embeddings", False)
-    if not is_tied and _untie(config.get("thinker_config", config)):
-        configs["config.json"] = config
-    for name, config in configs.items():
-        (folder / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    is_untied = not is_tied and _untie(config.get("thinker_config", config))
+    # transformers loads every tensor in the dtype that the config names.
+    if is_retyped := precision.written != stored or base.config.dtype not in (None, stored):
+        _name_dtype(config, precision.name)
+        config["dtype"] = precision.name
+    if precision.written != stored and (folder / INDEX).is_file():
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        configs = {**configs, INDEX: read_json(folder / INDEX) | {"metadata": {"total_size": size}}}
+    _write_configs(
+        folder, {**configs, "config.json": config} if is_untied or is_retyped else configs
+    )
 
 
 def write_adapter(
-    folder: Path, base: Model, trained: Mapping[str, Tensor], lora: LoraOptions
+    folder: Path,
+    base: Model,
+    trained: Mapping[str, Tensor],
+    lora: LoraOptions,
+    base_name: str,
+    configs: Configs,
 ) -> None:
     """Write a peft adapter for the base model's full class, the form that vLLM also loads.
 
@@ -66,9 +125,7 @@ def write_adapter(
     from peft import LoraConfig
 
     _check_fit(base, trained)
-    # For a run that began from an adapter, the base is the merged model and not `model.path`.
-    is_merged = base.folder.name.startswith(MERGED_PREFIX)
-    base_name = str(base.folder) if is_merged else base.options.path or str(base.folder)
+    _write_configs(folder, {name: each for name, each in configs.items() if name != "config.json"})
     places = {folder: ""}
     if base.name_prefix:
         places[folder / base.name_prefix.rstrip(".")] = base.name_prefix
@@ -85,6 +142,19 @@ def write_adapter(
         config.save_pretrained(str(place))
         named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
         _write_verified(place / "adapter_model.safetensors", named)
+
+
+def _write_configs(folder: Path, configs: Configs) -> None:
+    for name, config in configs.items():
+        (folder / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _name_dtype(config: dict[str, Any], dtype: str) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _name_dtype(value, dtype)
+        elif key in ("dtype", "torch_dtype") and value:
+            config[key] = dtype
 
 
 def _untie(config: dict[str, Any]) -> bool:

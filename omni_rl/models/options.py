@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import read_json
+from omni_rl.core.files import cache_folder, read_json
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.hub import locate
 from omni_rl.core.options import PluginOptions
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Everything but the weights, which are fetched once the data and resources have been checked.
 METADATA_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+_SETTINGS = ["config.json", "*_config.json", "chat_template*", "tokenizer*", "vocab*", "merges.txt"]
+_SETTINGS += ["*_tokens.json", "special_tokens_map.json"]
 MERGED_PREFIX = "merged-"  # of a cached folder that holds a base model with an adapter merged in
 CHUNK_LOGITS = 1 << 26  # computed at once; 256 MB of fp32, or 441 tokens at Qwen's vocabulary
 
@@ -39,12 +41,18 @@ class ModelOptions(PluginOptions):
     """Video frames are scaled down to this many tokens for each pair of frames."""
     video_fps: PositiveFloat = 2.0
     """Frames taken from each second of a video."""
+    exact_merge: bool = True
+    """An adapter as `path` keeps its small changes. false rounds them as peft's merge does."""
 
     makes_its_folder: ClassVar[bool] = False  # if true, a missing `path` is created, not fetched
 
     @abstractmethod
     def build(self) -> Model:
         """Read the config and tokenizer. Weights are fetched and loaded later, by their users."""
+
+    def as_exported(self) -> Self:
+        """These options, without those that only make training cheaper."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -124,8 +132,11 @@ class WhisperOptions(ModelOptions):
     """`translate` writes English. null takes the task in the model's generation_config.json, or
     else `transcribe`."""
     window_seconds: Annotated[float, Field(ge=0.02)] | None = None
-    """The encoder's input length; null for the model's own 30 s. A shorter window is faster, but
-    the model must be fine-tuned to it. A longer clip is a bad row."""
+    """The encoder's input length for the training rows, or for `eval`'s; null for the model's own
+    30 s, which validation and the export always have. A longer clip is a bad row."""
+
+    def as_exported(self) -> Self:
+        return self.model_copy(update={"window_seconds": None})
 
     def build(self) -> Model:
         return _open_as("whisper", self)
@@ -188,8 +199,9 @@ def model_folder(options: ModelOptions) -> Path:
     return merged_folder(options, folder)
 
 
-def cache_folder() -> Path:
-    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "omni_rl").expanduser()
+def settings_fingerprint(folder: Path) -> str:
+    """Of all that decides a model's prompts and replies, but for its weights."""
+    return fingerprint({file.name: file for each in _SETTINGS for file in folder.glob(each)})
 
 
 def _open_as(wanted: str, options: ModelOptions) -> Model:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
+from omni_rl.core.fingerprint import fingerprint
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 << 30
-_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10  # per shard
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -65,15 +64,7 @@ class TensorFiles(Mapping[str, Tensor]):
         return _DTYPES.get(max(sizes, key=sizes.__getitem__, default=""), torch.float32)
 
     def fingerprint(self) -> str:
-        """A hash of byte ranges sampled across each shard, which is fast for any size of model."""
-        hasher = hashlib.blake2b(digest_size=16)
-        for path in self.shards:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                    file.seek(offset)
-                    hasher.update(file.read(_SAMPLE_BYTES))
-        return hasher.hexdigest()
+        return fingerprint(list(self.shards))
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._shard_of[name], "pt") as shard:

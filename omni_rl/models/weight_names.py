@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from omni_rl.core.errors import UserError
@@ -34,3 +35,15 @@ def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, T
             f"The files in {model.folder} do not hold {name} under that name, so training could "
             "not be exported in their layout. This model is not supported."
         )
+
+
+def read_unsharded(model: Model, name: str, like: Tensor, files: Mapping[str, Tensor]) -> Tensor:
+    """The parameter `name`, in fp32 on the CPU, from tensors named as in the base model's files."""
+    whole = torch.empty(like.shape, dtype=torch.float32)
+    for file_name, view in file_views(model, name, whole):
+        if file_name not in files or (found := files[file_name]).shape != view.shape:
+            raise UserError(
+                f"{file_name} is missing, or lacks the shape that config.json gives it."
+            )
+        view.copy_(found)
+    return whole

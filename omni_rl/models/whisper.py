@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ import transformers
 from torch import Tensor, nn
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.core.types import SAMPLE_RATE, Media
+from omni_rl.core.files import read_json
+from omni_rl.core.types import SAMPLE_RATE, Media, Message, Prompt
 from omni_rl.media.audio import load_audio
 from omni_rl.models.base import Encoded, Model, Prepared
 from omni_rl.models.encoder_decoder import EncoderDecoderNetwork, cross_attention
@@ -27,9 +29,17 @@ from omni_rl.models.whisper_format import GENERATION_CONFIG, WhisperFormat
 FRAME = 320  # samples for each of the encoder's frames: two mel frames, or 20 ms
 
 
+class _AtFullWindow(Media):
+    """A clip that is heard at the model's own window, whatever `model.window_seconds` says."""
+
+    def _digest_of(self, content: bytes) -> str:
+        return super()._digest_of(b"full window " + content)
+
+
 class Whisper(Model):
     backends = frozenset({"torch"})
     chat: WhisperFormat
+    _languages: Sequence[str] = ()  # see `trained_on`
 
     def __init__(self, options: ModelOptions, folder: Path) -> None:
         # `model=auto` has none of Whisper's own options, and gets their defaults.
@@ -41,6 +51,7 @@ class Whisper(Model):
         self.placeholders = {"audio": self.chat.start}
         self.banned_ids = self.chat.banned_ids
         self.encoder_frames = self._window_frames()
+        self.reply_limit = self.context_length
 
     def prompt_format(self) -> WhisperFormat:
         return WhisperFormat(self.folder, self.config, self._own.language, self._own.task)
@@ -60,9 +71,7 @@ class Whisper(Model):
         encoder = module.model.encoder
         # The encoder's positions are fixed sinusoids, but loading marks them as trainable.
         encoder.embed_positions.requires_grad_(False)
-        # The encoder takes its window from these two. The table keeps all its rows, for the export.
-        _give_own_config(encoder).max_source_positions = self.encoder_frames
-        encoder.embed_positions.num_embeddings = self.encoder_frames
+        _give_own_config(encoder)
         positions = module.model.decoder.embed_positions
         positions.forward = partial(_embed_positions, positions)
         return EncoderDecoderNetwork(self, module)
@@ -93,29 +102,58 @@ class Whisper(Model):
         return tied if self.config.tie_word_embeddings else {}
 
     def export_configs(self) -> Mapping[str, Mapping[str, Any]]:
-        config = self.chat.generation_config()
-        return {GENERATION_CONFIG: config} if config else {}
+        configs = {GENERATION_CONFIG: self.chat.generation_config(self._languages)}
+        config = read_json(self.folder / "config.json")
+        if config.get("begin_suppress_tokens"):  # converters for other runtimes read it there
+            configs["config.json"] = config | {"begin_suppress_tokens": None}
+        return configs
+
+    def as_exported(self, message: Message) -> Message:
+        def whole(part: str | Media) -> str | Media:
+            if isinstance(part, str) or self._own.window_seconds is None:
+                return part
+            return _AtFullWindow(*(getattr(part, each.name) for each in fields(Media)))
+
+        return replace(message, parts=tuple(map(whole, message.parts)))
+
+    def language_of(self, prompt: Prompt) -> str | None:
+        return self.chat.language_of(prompt.ids)
+
+    def trained_on(self, languages: Sequence[str]) -> Self:
+        trained = object.__new__(type(self))  # `copy` would open the folder again
+        vars(trained).update(vars(self), _languages=languages)
+        return trained
+
+    def prompt_size(self, prompt: Prompt) -> int:
+        return len(prompt) + sum(self._frames(span.media) for span in prompt.spans)
 
     def decode_media(self, media: Media, max_seconds: float | None) -> Prepared:
         if media.kind != "audio":
             return super().decode_media(media, max_seconds)
         waveform = load_audio(media, max_seconds)
-        if len(waveform) > self.encoder_frames * FRAME:
+        if len(waveform) > self._frames(media) * FRAME:
             raise BadRowError(self._too_long(len(waveform) / SAMPLE_RATE))
         return Prepared((self.chat.start,), np.zeros((3, 1), dtype=np.float32), 1, waveform)
 
     def encode_media(self, module: Any, media: Sequence[Media]) -> list[Encoded]:
         encoder = module.model.encoder
+        # The encoder takes its window from these two. The table keeps all its rows, for the export.
+        frames = self._frames(media[0])
+        encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = frames
         mels = torch.stack([self._mel(item) for item in media])
         states = encoder(mels.to(next(encoder.parameters()).device, self.dtype)).last_hidden_state
         return [Encoded(torch.empty(0, dtype=torch.long), each) for each in states]
 
+    def _frames(self, media: Media) -> int:
+        is_full = isinstance(media, _AtFullWindow)
+        return int(self.config.max_source_positions) if is_full else self.encoder_frames
+
     def _mel(self, media: Media) -> Tensor:
-        """[bins, 2 * encoder_frames]. It is not cached: it is many times a short clip's size."""
+        """[bins, 2 * frames]. It is not cached: it is many times a short clip's size."""
         features = self.extractor(
             self.prepare(media).waveform,
             sampling_rate=SAMPLE_RATE,
-            max_length=self.encoder_frames * FRAME,
+            max_length=self._frames(media) * FRAME,
             return_attention_mask=False,
             return_tensors="pt",
         )
@@ -152,7 +190,7 @@ class Whisper(Model):
         if seconds <= most:
             return f"{start} model.window_seconds={window:g}. Raise that, up to {most:g}."
         return (
-            f"{start} Whisper's window: model.window_seconds is at most {most:g}. Cut it into "
+            f"{start} Whisper's window of {most:g} s. Cut it into "
             "shorter clips, or leave it out with data.on_bad_row=skip."
         )
 

@@ -26,6 +26,11 @@ _CONTROL_TOKEN = re.compile(r"<\|.*\|>")  # a language, a task, a timestamp and 
 _ENGLISH_ONLY_VOCABULARY = 51864  # tells a `.en` model whose generation config does not say
 # Standard codes that Whisper spells in its own way.
 _ALIASES = {"cmn": "zh", "fil": "tl", "jv": "jw", "nb": "no"}
+# transformers reads none of Whisper's own keys from a file that is `_from_model_config`.
+_NOT_EXPORTED = {"_from_model_config", "forced_decoder_ids"}
+# Validation is greedy, and has none of these.
+_NOT_EXPORTED |= {"max_new_tokens", "min_length", "min_new_tokens", "num_beams", "do_sample"}
+_NOT_EXPORTED |= {"temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"}
 _ONE_REPLY = "it has an earlier assistant turn, and Whisper gives one reply to one clip."
 
 
@@ -36,7 +41,7 @@ class WhisperFormat:
 
     def __init__(self, folder: Path, config: Any, language: str | None, task: str | None) -> None:
         """`language` and `task` are the run's. Where one is None, the folder's is used."""
-        self._folder, self._is_forced = folder, bool(language or task)
+        self._folder, self._context = folder, config.max_target_positions
         self.tokenizer = load_tokenizer(folder, config)
         self._backend = _text_tokenizer(self.tokenizer)
         self.start = self._id("startoftranscript")
@@ -94,26 +99,35 @@ class WhisperFormat:
         text = str(self._backend.decode(list(ids), skip_special_tokens=not special))
         return text.removeprefix(" ")
 
-    def generation_config(self) -> dict[str, Any] | None:
-        """One under which stock `generate` takes the run's language and task.
+    def language_of(self, ids: Sequence[int]) -> str | None:
+        return next((code for code, id in self._languages.items() if id == ids[1]), None)
 
-        None if the folder's own will do.
+    def generation_config(self, languages: Sequence[str]) -> dict[str, Any]:
+        """One under which stock `generate` decodes as validation does.
+
+        `languages` were trained on. If there are several, none is forced.
         """
-        if not self._is_forced or not self._languages:
-            return None
-        # transformers reads none of Whisper's own keys from a file that is `_from_model_config`.
-        stale = ("forced_decoder_ids", "_from_model_config")
-        return {
+        kept = {key: value for key, value in self._saved.items() if key not in _NOT_EXPORTED}
+        config = {
             "decoder_start_token_id": self.start,
             "eos_token_id": self.end_of_turn,
             "pad_token_id": self.end_of_turn,
-            "suppress_tokens": self._generation.get("suppress_tokens"),
-            **{key: value for key, value in self._saved.items() if key not in stale},
-            "is_multilingual": True,
+            **kept,
+            "max_length": self._context,
+            # The timestamps follow this token. Decoding a long recording needs them.
+            "suppress_tokens": [id for id in self.banned_ids if id <= self._no_timestamps],
+            "begin_suppress_tokens": None,  # it forbids an empty transcript
+            "is_multilingual": bool(self._languages),
+            "no_timestamps_token_id": self._no_timestamps,
+            "return_timestamps": False,
+        }
+        if not self._languages:
+            return config
+        language = languages[0] if languages else self._language
+        return config | {
             "lang_to_id": {f"<|{code}|>": id for code, id in self._languages.items()},
             "task_to_id": self._tasks,
-            "no_timestamps_token_id": self._no_timestamps,
-            "language": self._language,
+            "language": None if len(languages) > 1 else language,
             "task": self._task,
         }
 

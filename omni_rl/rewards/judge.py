@@ -15,6 +15,7 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from omni_rl.clients.options import EndpointOptions
 from omni_rl.clients.parts import AudioPartOption
 from omni_rl.core.errors import BadRowError, EpisodeError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
@@ -101,7 +102,7 @@ class Judge:
         # A reply to silence is graded against what was really said.
         heard = (media for media in task.media if options.audio and media.kind == "audio")
         clips = [replace(media, silenced=False) for media in heard]
-        identity = json.dumps([self._instructions, case, [clip.digest for clip in clips]])
+        identity = json.dumps([self._instructions, case, list(map(fingerprint, clips))])
 
         def body() -> dict[str, Any]:
             parts = [*map(options.clip_part, clips), {"type": "text", "text": case}]

@@ -10,10 +10,12 @@ from typing import Any
 from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.errors import UserError
 from omni_rl.core.hub import fixed_commits, read_commits
+from omni_rl.core.types import Splits
 from omni_rl.engine.commands.options import EvalOptions, TrainOptions
 from omni_rl.engine.commands.readiness import (
     newest_state,
     require_first_rows_fit,
+    require_media,
     require_parts_build,
     require_resumable,
     sampler_context,
@@ -64,7 +66,7 @@ class _Inputs:
 
     def __init__(self, elsewhere: bool, models: Models) -> None:
         self._elsewhere, self._models = elsewhere, models
-        self._opened: set[str] = set()
+        self._opened: dict[str, Splits] = {}
         self._splits: dict[str, ScannedSplits] = {}
 
     def check_training(self, options: TrainOptions) -> None:
@@ -79,6 +81,8 @@ class _Inputs:
             require_first_rows_fit(options, self._scanned(options), model)
         if options.run.dir and (state := newest_state(options.run.dir)):
             require_resumable(options, state, self._scanned(options), model)
+        else:
+            require_media(options, self._opened[options.data.model_dump_json()], model)
 
     def check_evaluation(self, options: EvalOptions) -> None:
         for part in (options.cluster, options.sampler, options.model, options.data, options.env):
@@ -96,8 +100,7 @@ class _Inputs:
 
     def _open_data(self, options: Any) -> None:
         if (key := options.data.model_dump_json()) not in self._opened:
-            options.data.build()
-            self._opened.add(key)
+            self._opened[key] = options.data.build()
 
     def _scanned(self, options: TrainOptions) -> ScannedSplits:
         if (key := options.data.model_dump_json()) not in self._splits:

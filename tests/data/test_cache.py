@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data import cache, tables, text_tables
+from omni_rl.data import cache, text_tables
 from omni_rl.data.spool import Spool
 from omni_rl.data.tables import read_table
-from tests.support.tables import question, write_jsonl
+from tests.support.tables import question, rewrite, write_jsonl
 
 LINES = b'{"a": 1}\n\nnot JSON\n{"b": 1, "b": 2}\n[1]\n{"a": "\\ud800", "c": NaN}\n{"d": 4}\n'
 FILES = {
@@ -80,11 +80,9 @@ def test_a_kept_table_still_warns_of_its_quotes(tmp_path, caplog):
     assert caplog.text.count("text after a closing quote") == 2
 
 
-def test_an_edit_that_leaves_size_and_times_alone_is_seen(file, monkeypatch):
-    for module in (tables, text_tables):
-        monkeypatch.setattr(module, "file_version", lambda path: (path,))
+def test_an_edit_that_leaves_size_and_times_alone_is_seen(file):
     before = read_table([file], file.parent)
-    file.write_text(file.read_text().replace("owl", "eel"))
+    rewrite(file, file.read_bytes().replace(b"owl", b"eel"))
     after = read_table([file], file.parent)
     assert after.read(2).values["choices"][2] == "eel" and after.fingerprint != before.fingerprint
 

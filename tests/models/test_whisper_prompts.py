@@ -101,7 +101,8 @@ def test_an_english_only_model_names_no_language_and_refuses_others(english_only
     assert spelled(model) == spelled(model, language="english") == ""
     detected = AutoModelOptions(path=english_only).build()
     assert list(detected.render(ask(CLIP)).ids) == stock_of(detected).prompt_ids(ask(CLIP))
-    assert not model.export_configs()  # stock `generate` refuses a language for such a model
+    # Stock `generate` refuses a language for such a model.
+    assert not {"language", "task"} & model.export_configs()["generation_config.json"].keys()
     with pytest.raises(BadRowError, match="its language de is not English"):
         spelled(model, language="de")
     with pytest.raises(UserError, match=r"model\.language: de is not English"):
@@ -133,7 +134,7 @@ def test_a_clip_must_fit_the_window(tiny):
     assert short.render(ask(clip(1.1))) and short.encoder_frames == 55
     with pytest.raises(BadRowError, match=r"1.11 s, longer than model.window_seconds=1.1. Raise"):
         short.render(ask(clip(1.101)))
-    with pytest.raises(BadRowError, match=r"model.window_seconds is at most 2. Cut"):
+    with pytest.raises(BadRowError, match=r"Whisper's window of 2 s. Cut"):
         short.render(ask(clip(2.5)))
     with pytest.raises(UserError, match=r"model.window_seconds=3 is longer .* of 2 s"):
         tiny("whisper", window_seconds=3)

@@ -8,12 +8,13 @@ import pytest
 import torch
 import transformers
 
+import omni_rl
 from omni_rl import LearnerSetup, Media, SamplingParams
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.core.options import LoraOptions
 from omni_rl.media.audio import load_audio, wav_bytes
-from omni_rl.models.exporting import write_model
+from omni_rl.models.exporting import Precision, write_model
 from omni_rl.models.options import AutoModelOptions, WhisperOptions
 from omni_rl.models.tensor_files import TensorFiles, write_shard
 from omni_rl.samplers.options import TorchSamplerOptions
@@ -21,6 +22,7 @@ from omni_rl.testing import LearnerContract, examples_of, stock_of
 from omni_rl.testing.cases import ask, clip
 from tests.support.runs import assert_same_run, lines, train, words
 from tests.support.sampling import sample
+from tests.support.tables import write_clip, write_jsonl
 
 FORCED = ("model=whisper", "model.language=german", "model.task=translate", "run.steps=2")
 KINDS = {"full": (), "lora": ("learner.lora.rank=4", "learner.lora.audio=true")}
@@ -80,11 +82,8 @@ def test_the_export_is_the_trained_model_and_keeps_its_language_and_task(run, ti
     assert exported.render(messages) == wanted and stock.prompt_ids(messages) == list(wanted.ids)
 
     if options.learner.lora.rank:
-        to = folder / "adapter"
-        checkpoint = f"checkpoint={folder}/checkpoints/step_2"
-        assert main(["export", checkpoint, f"to={to}", "adapter=true"]) == 0
         adapted = stock_of(base)
-        peft.PeftModel.from_pretrained(adapted.module, to)
+        peft.PeftModel.from_pretrained(adapted.module, folder / "adapter")
         LearnerContract().check_logprobs(learner, adapted, batch)
 
 
@@ -130,19 +129,77 @@ def test_a_bare_generation_config_gains_what_stock_generate_needs(tiny, tmp_path
     transformers.GenerationConfig.from_model_config(config).save_pretrained(base)
     model, export = WhisperOptions(path=str(base), language="zh").build(), tmp_path / "export"
     export.mkdir()
-    write_model(export, model, {}, LoraOptions())
+    write_model(export, model, {}, LoraOptions(), Precision.of(model, ""), model.export_configs())
     stock, messages = stock_of(AutoModelOptions(path=str(export)).build()), ask(clip(0.5))
     assert stock.prompt_ids(messages) == list(model.render(messages).ids)
 
 
-def test_a_run_that_forces_nothing_exports_the_base_s_configs(tiny, tmp_path, test_rewards):
+def test_a_short_window_and_a_frozen_encoder_leave_the_encoder_as_it_was(
+    tiny, tmp_path, test_rewards
+):
     base = tiny("whisper")
     more = ("model=whisper", "model.window_seconds=0.7", "model.freeze=[audio]", "run.steps=1")
     export = train(base, tmp_path, *more) / "model"
-    for path in base.folder.glob("*.json"):
+    for path in set(base.folder.glob("*.json")) - {base.folder / "generation_config.json"}:
         assert (export / path.name).read_bytes() == path.read_bytes()
     changed = {n for n, t in TensorFiles(export).items() if not torch.equal(t, base.files[n])}
     assert changed == {name for name in base.files if name.startswith("model.decoder.")}
+
+
+def speech(folder, languages, text="one"):
+    rows = [
+        {
+            "audio": str(write_clip(folder / f"{n}.wav", 300 + 200 * n, 0.3)),
+            "text": text,
+            "lang": code,
+        }
+        for n, code in enumerate(languages)
+    ]
+    return write_jsonl(folder / "rows.jsonl", rows)
+
+
+def test_validation_decodes_as_stock_transformers_does_with_no_settings(tiny, tmp_path):
+    """At the export's window, language and length limit, and not at those of training."""
+    held = speech(tmp_path / "held", ["de"] * 2)
+    write_clip(tmp_path / "held" / "1.wav", 700, 1.5)  # longer than the window of training
+    given = ["recipe=asr_whisper", f"model.path={tiny('whisper').folder}", "algo=sft"]
+    given += [f"data.path={speech(tmp_path, ['de'] * 2)}", f"data.validation_path={held}"]
+    given += ["model.window_seconds=0.4", "sampler.max_new_tokens=3", "run.steps=1"]
+    assert main(["check", *given]) == 0
+    run = omni_rl.train(*given, "optim.lr=1e-3", f"run.dir={tmp_path}/run")
+    replies = [line["response"] for line in lines(run.dir / "samples/answers.jsonl")]
+    clips = [Media(tmp_path / "held" / f"{n}.wav") for n in range(2)]
+    assert replies[:2] == transcribe(tiny("whisper").folder, clips, None, language="de")
+    assert replies[2:] == transcribe(run.model, clips, None) != replies[:2]
+    assert min(map(len, replies)) > 10
+    checkpoint = f"model.path={run.dir}/checkpoints/best"
+    omni_rl.evaluate(checkpoint, "data=asr", f"data.path={held}", f"run.dir={tmp_path}/eval")
+    found = json.loads((tmp_path / "eval" / "predictions.json").read_text())
+    assert [row["model_output"] for row in found] == replies[2:]
+
+
+@pytest.mark.parametrize(
+    ("languages", "forced"), [(["de", "de-AT"], "de"), (["de", "zh"], None), (["", ""], "no")]
+)
+def test_the_export_has_the_language_of_the_rows(tiny, tmp_path, languages, forced):
+    given = ["recipe=asr_whisper", f"model.path={tiny('whisper').folder}", "model.language=no"]
+    given += [f"data.path={speech(tmp_path, languages)}", "data.validation_size=0", "algo=sft"]
+    given += ["algo.prompts_per_step=1", "learner.lora.rank=1", f"run.dir={tmp_path}/run"]
+    omni_rl.train(*given, "run.steps=1", "run.export=false")  # a resume must remember
+    run = omni_rl.train(*given, "run.steps=2")
+    for folder in (run.model, run.dir / "adapter"):
+        assert transformers.GenerationConfig.from_pretrained(folder).language == forced
+
+
+def test_an_export_that_was_taught_to_write_nothing_does(tiny, tmp_path):
+    base = shutil.copytree(tiny("whisper").folder, tmp_path / "base")
+    for file in (base / "config.json", base / "generation_config.json"):
+        ban = {"begin_suppress_tokens": [tiny("whisper").chat.end_of_turn]}
+        file.write_text(json.dumps(json.loads(file.read_text()) | ban))
+    given = ["recipe=asr_whisper", f"model.path={base}", "algo=sft", "data.validation_size=0"]
+    given += [f"data.path={speech(tmp_path, ['en'], '')}", "algo.prompts_per_step=1"]
+    run = omni_rl.train(*given, "optim.lr=1e-2", "run.steps=15", f"run.dir={tmp_path}/run")
+    assert transcribe(run.model, [Media(tmp_path / "0.wav")], 4) == [""]
 
 
 @pytest.mark.parametrize(

@@ -64,3 +64,15 @@ def test_a_newer_format_is_refused_by_name(stored, capsys, command, newer):
     assert main([command, *words[command]]) == 2
     assert f"{newer} has format_version 99" in capsys.readouterr().err
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_the_same_command_finds_a_run_that_old_defaults_named(stored):
+    words = [
+        each for each in stored("format_1_6165645", "whisper")["words"] if "run.dir" not in each
+    ]
+    Path("runs").mkdir()
+    folder = Path("whisper").rename("runs/grpo-asr-0123abcd").resolve()
+    assert omni_rl.train(*words, "run.steps=2").dir == folder
+    assert [path.name for path in Path("runs").iterdir()] == [folder.name]
+    with pytest.raises(omni_rl.UserError, match="keep_apart: was as_given, now speakers"):
+        omni_rl.train(*words, f"run.dir={folder}", "data.keep_apart=speakers")

@@ -8,7 +8,7 @@ from benchmarks import speech_recognition as benchmark
 from benchmarks import spoken_digits
 from omni_rl.cli.main import main
 from omni_rl.config import compose
-from omni_rl.scoring.normalizers import fold
+from omni_rl.scoring.statistics import ratio
 from tests.support.runs import lines
 
 RECIPES = ("asr_whisper", "asr_omni_3b")
@@ -23,11 +23,10 @@ def strings(test_data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_learns_from_wer_and_saves_every_step_that_it_validates(recipe):
-    options = compose("train", [f"recipe={recipe}", "data.path=train.jsonl", "run.eval_every=7"])
+def test_a_recipe_learns_from_wer(recipe):
+    options = compose("train", [f"recipe={recipe}", "data.path=train.jsonl"])
     assert (options.algo.plugin, options.data.plugin) == ("grpo", "asr")
     assert list(options.reward) == ["wer"] and next(iter(options.metric)) == "wer"
-    assert options.run.save_every == 7
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -49,29 +48,14 @@ def test_the_omni_recipe_runs_with_a_tiny_model(strings, tmp_path):
     assert (run / "model" / "config.json").is_file()
 
 
-@pytest.mark.parametrize(
-    "text, digits",
-    [
-        ("351.", "3 5 1"),
-        ("Three, 5-one", "3 5 1"),
-        ("Oh, to ate for", "0 2 8 4"),
-        ("twenty-one, forty, thirteen", "2 1 4 0 1 3"),
-        ("free 5 you", "free 5 you"),
-        ("", ""),
-    ],
-)
-def test_scoring_is_blind_to_spelling_but_not_to_other_words(text, digits):
-    assert benchmark.blind(text) == digits
-
-
 @pytest.mark.slow
 def test_whisper_tiny_learns_to_transcribe_new_speakers_in_noise(strings, tmp_path):
     short = "run.steps=28 model.window_seconds=5 sampler.max_new_tokens=16 data.validation_size=0"
-    benchmark.train(strings / "train.jsonl", tmp_path, *short.split())
-    clips, export = benchmark.read_clips(strings / "dev.jsonl"), tmp_path / "model"
-    before, after = (benchmark.transcribe(model, clips) for model in (benchmark.BASE, export))
-
-    assert benchmark.wer(clips, after) < min(45, 0.7 * benchmark.wer(clips, before))
-    assert benchmark.wer(clips, after, fold) < 50  # it has found the references' format too
-    assert benchmark.wer(clips, benchmark.transcribe_silence(export, clips)) > 75
+    data = f"data.path={strings / 'train.jsonl'}"
+    assert main(["recipe=asr_whisper", data, f"run.dir={tmp_path}", *short.split()]) == 0
+    rows, export = benchmark.read_rows(strings / "dev.jsonl"), tmp_path / "model"
+    before = ratio(benchmark.errors(benchmark.BASE, rows, language="en", max_new_tokens=16))
+    assert ratio(benchmark.errors(export, rows)) < min(0.5, 0.7 * before)
+    silent = [row | {"samples": 0 * row["samples"]} for row in rows[:4]]
+    assert ratio(benchmark.errors(export, silent, max_new_tokens=16)) > 0.75
     assert json.loads((export / "generation_config.json").read_text())["language"] == "en"

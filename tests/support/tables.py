@@ -1,6 +1,7 @@
 """Small data sets on disk."""
 
 import json
+import os
 
 import numpy as np
 import soundfile
@@ -45,3 +46,10 @@ def faults(tasks):
         except BadRowError as error:
             found.append(str(error))
     return found
+
+
+def rewrite(path, content):
+    """Replace a file's bytes, and put its modification time back, as `rsync -t` or `cp -p` may."""
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

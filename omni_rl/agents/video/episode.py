@@ -14,6 +14,7 @@ from omni_rl.agents.video.options import VideoAgentOptions
 from omni_rl.agents.video.show_files import ShowFiles
 from omni_rl.clients.service import Service
 from omni_rl.core.errors import BadRowError, EpisodeError, PromptTooLongError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.protocols import Policy
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Message, Task, Trajectory
@@ -123,8 +124,7 @@ class VideoAgent:
             parts = [*map(_picture_part, frames), {"type": "text", "text": text}]
             return {"messages": [{"role": "user", "content": parts}]}
 
-        stamps = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in frames]
-        seen = await self._vision.ask([text, stamps], body, counts)
+        seen = await self._vision.ask([text, fingerprint(frames)], body, counts)
         boxes = self._show.boxes(clip)
         return f"<information>Bounding BOX:\n{boxes}\nVisual Description:\n{seen}</information>"
 

@@ -23,7 +23,7 @@ USUAL_COLUMNS = {
     **segments.USUAL_COLUMNS,
     "language": ["lang", "locale", "language", "source_lang"],
 }
-_TEXT_FILE = "text_filepath"
+TEXT_FILE = "text_filepath"
 
 
 class AsrColumns(ContextColumns):
@@ -79,9 +79,9 @@ class Manifest:
             )
         for column in self._texts:
             if row.get(column) is not None:
-                text = self._read_file(row) if column == _TEXT_FILE else row.text(column)
+                text = self._read_file(row) if column == TEXT_FILE else row.text(column)
                 return " ".join(text.split())
-            if column != _TEXT_FILE and not self._is_sheet and _holds_text(row, column):
+            if column != TEXT_FILE and not self._is_sheet and _holds_text(row, column):
                 return ""
         raise BadRowError(
             f"the transcript, `{self._texts[0]}`, is missing. "
@@ -92,7 +92,7 @@ class Manifest:
         return row.text(self._language)
 
     def _read_file(self, row: Row) -> str:
-        file = find_file(row.text(_TEXT_FILE), row)
+        file = find_file(row.text(TEXT_FILE), row)
         try:
             lines = [line for _, line in numbered_lines(file, file.name, self._encoding)]
         except UserError as error:
@@ -106,7 +106,7 @@ def _text_columns(table: Table, columns: AsrColumns) -> list[str]:
     if found and columns.text:
         return [found]
     keys = set(map(column_key, table.columns))
-    later = [name for name in (_TEXT_FILE, "normalized_text") if column_key(name) in keys]
+    later = [name for name in (TEXT_FILE, "normalized_text") if column_key(name) in keys]
     if found and column_key(found) != column_key("normalized_text"):
         return [found, *later]
     if not later:

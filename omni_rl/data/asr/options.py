@@ -10,7 +10,7 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.types import Message, Task
 from omni_rl.data.asr import common_voice, kaldi, layouts, lhotse
 from omni_rl.data.asr.corpus import Corpus
-from omni_rl.data.asr.manifest import USUAL_COLUMNS, AsrColumns, Manifest
+from omni_rl.data.asr.manifest import TEXT_FILE, USUAL_COLUMNS, AsrColumns, Manifest
 from omni_rl.data.context import ContextOptions
 from omni_rl.data.rows import Row, Table, column_key
 from omni_rl.data.table_data import RowParser
@@ -48,9 +48,10 @@ class AsrOptions(ContextOptions):
             cuts = read_table(files, root, encoding=self.encoding, media_root=corpus.media_root)
             return lhotse.as_utterances(cuts)
         if not (tables := [table for file in files if (table := layouts.read_part(file, corpus))]):
-            return common_voice.as_utterances(
-                lhotse.as_utterances(super().open(files, root)), corpus
-            )
+            table = lhotse.as_utterances(super().open(files, root))
+            if column_key(TEXT_FILE) in map(column_key, table.columns):
+                table = replace(table, fingerprint="")  # its rows change with other files too
+            return common_voice.as_utterances(table, corpus)
         if not any(table.length for table in tables):
             raise UserError(f"{files[0]} has no utterances.")
         return join_tables(tables)

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_rl.core.errors import OmniError, UserError
@@ -15,8 +16,10 @@ from omni_rl.data.mix import sources_of
 from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.commands.paths import resolve_paths
 from omni_rl.engine.commands.readiness import (
+    as_used,
     has_weights,
     newest_state,
+    require_media,
     require_parts_build,
     require_resumable,
     sampler_context,
@@ -34,13 +37,13 @@ if TYPE_CHECKING:
 
 
 def check(options: TrainOptions) -> None:
+    options = resolve_paths(options)
     check_resources(options, may_submit=True)
     check_installed(options, may_submit=True)
     require_parts_build(options)
-    resolved = resolve_paths(options)
-    folder = resolved.run.dir
+    folder = options.run.dir
     assert folder is not None
-    with fixed_commits(read_commits(folder)), _reader_warnings() as warnings:
+    with fixed_commits(read_commits(folder)) as commits, _reader_warnings() as warnings:
         built = options.data.build()  # a missing or ambiguous file is reported before torch loads
 
         model = options.model.build()
@@ -48,15 +51,22 @@ def check(options: TrainOptions) -> None:
         # Before the slow pass over the data.
         estimate = check_memory(options, model, may_submit=True)
         replies, context = REPLIES_PER_ROW[options.algo.source], sampler_context(options)
-        report = inspect_data(options.data, model, replies, built, context, options.judgeable)
+        report = inspect_data(
+            options.data, model, replies, built, context, partial(as_used, options, model)
+        )
     _print(f"{render_report(report)}\n{estimate}")
     report.require_usable()
     if not has_weights(model):
         print("The weights are not fetched yet, and were not checked.")
     if (state := newest_state(folder)) and (saved := read_config(folder, "algo")):
-        refuse_changes(folder, "a run", saved, resolved)
-        require_resumable(options, state, split_dataset(options.data, built, strict=False), model)
+        refuse_changes(folder, "a run", saved, options)
+        with fixed_commits(commits):
+            require_resumable(
+                options, state, split_dataset(options.data, built, strict=False), model
+            )
         _print(f"The run in {folder} resumes after step {state.step}.")
+    else:
+        require_media(options, report.splits, model)
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
     doubts = [*dict.fromkeys(warnings), *report.doubts(options.algo.source)]
     if options.algo.source == "rollouts" and (row := report.train.example):

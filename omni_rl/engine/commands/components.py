@@ -15,7 +15,9 @@ from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.commands.readiness import (
     needed_columns,
     require_first_rows_fit,
+    require_media,
     require_resumable,
+    run_inputs,
     tokenized,
 )
 from omni_rl.engine.commands.sharing import shares_activations
@@ -28,11 +30,12 @@ from omni_rl.engine.rollout.episodes import EpisodeRunner, TokenChat
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.checkpoints import Checkpoints, CheckpointState
+from omni_rl.engine.storage.inputs import open_base
 from omni_rl.engine.storage.run_logger import RunLogger
 from omni_rl.engine.train.checkpointer import Checkpointer
 from omni_rl.engine.train.lagged_source import LaggedSource
 from omni_rl.engine.train.loop import Trainer
-from omni_rl.engine.train.preflight import default_tolerance, preflight
+from omni_rl.engine.train.preflight import computes_in, default_tolerance, preflight
 from omni_rl.engine.train.sources import BatchSource, DatasetSource, Rollouts, RolloutSource
 from omni_rl.engine.train.updates import Updater
 from omni_rl.engine.train.validator import Validator
@@ -53,6 +56,10 @@ def build_trainer(
     state = Checkpoints(folder).latest() or CheckpointState()
 
     # Whatever can be refused is built before the weights are loaded.
+    if state.step:
+        model = open_base(options.model, state, model)
+    else:
+        require_media(options, splits, model)
     rows, sets = tokenized(options, splits, model)
     loader = TaskLoader(rows, run.seed, splits.shares)
     stack.callback(loader.close)
@@ -69,6 +76,7 @@ def build_trainer(
     if state.step:
         require_resumable(options, state, splits, model)
 
+    inputs = run_inputs(options, splits, model)
     assert isinstance(sampler, LocalSamplerOptions)
     setup = LearnerSetup(
         model, options.optim, "reference" in needs, run.seed, options.algo.samples_ahead
@@ -89,13 +97,19 @@ def build_trainer(
         trained = replace(rollouts, params=kept)
         sampled = RolloutSource(loader, options.algo, splits.digest, trained, algo.keeps)
         source = LaggedSource(sampled) if options.algo.samples_ahead else sampled
-    validator = Validator(sets, options.algo.source, rollouts, scorers, updater)
+    shipped = replace(params, max_new_tokens=model.reply_limit or params.max_new_tokens)
+    validator = Validator(
+        sets, options.algo.source, replace(rollouts, params=shipped), scorers, updater
+    )
     config = options.model_dump(mode="json")
-    checkpointer = Checkpointer(folder, config, run, options.ranking, source, updater, model)
+    dtype = computes_in(model, options.cluster.is_remote)
+    checkpointer = Checkpointer(
+        folder, config, run, options.ranking, source, updater, model, inputs, dtype
+    )
     if state.step:
         checkpointer.restore(state)  # it may refuse, so it comes before the logs are truncated
 
-    record_trained_rows(folder, splits.trained, options.model.path)
+    record_trained_rows(folder, splits.trained, model.options.path)
     logged = state.step - bool(state.unlogged)
     last_step = run.last_step(loader.length, options.algo.prompts_per_step)
     percent = {name: getattr(each, "percent", False) for name, each in options.metric.items()}

@@ -71,9 +71,8 @@ class Estimate:
 
     @classmethod
     def of(cls, options: TrainOptions, size: ModelSize, on_gpu: bool) -> Estimate:
-        dtype, run = options.model.dtype, options.run
-        halved = dtype == "bfloat16" or (dtype == "auto" and on_gpu)
-        size = replace(size, value_bytes=2 if halved else 4)
+        run = options.run
+        size = replace(size, value_bytes=_value_bytes(options.model.dtype, on_gpu))
         needs = options.algo.needs | options.loss.build(options.algo.kl_in_loss).needs
         training = options.learner.memory(size, options.cluster.learner_ranks, "reference" in needs)
         resting = {what: count for what, count in training.items() if what not in _PASSING}
@@ -92,10 +91,19 @@ class Estimate:
                 sent["sampler's weights"] = sampler.get("weights", 0)
             phases = {"sampling": sampler, "training": training, "publishing": sent}
         host = _host_parts(options, size, sum(resting.values()), sampler, checkpoint)
+        # The main process holds a teacher throughout, on the first device.
+        for key, other in options.algo.other_models().items():
+            is_beside = on_gpu and other.options.device != "cpu"
+            weights = {key.split(".")[-2]: _weight_bytes(other, is_beside)}
+            if is_beside or not on_gpu:
+                phases = {name: {**parts, **weights} for name, parts in phases.items()}
+            else:
+                host |= weights
         # Old checkpoints are removed only once the new one is complete.
-        count = run.keep_last + run.keep_best + 1 if run.save_every else 1
-        if run.steps and run.save_every:
-            count = min(count, -(-run.steps // run.save_every))
+        periods = [each for each in (run.save_every, run.eval_every * bool(run.keep_best)) if each]
+        count = run.keep_last + run.keep_best + 1 if periods else 1
+        if run.steps and periods:
+            count = min(count, sum(-(-run.steps // period) for period in set(periods)))
         return cls(phases, host, checkpoint, count, run.export * size.total * size.value_bytes)
 
     @property
@@ -113,6 +121,16 @@ class Estimate:
     @property
     def disk(self) -> float:
         return self.checkpoints * self.checkpoint + self.export
+
+
+def _value_bytes(dtype: str, on_gpu: bool) -> int:
+    return 2 if dtype == "bfloat16" or (dtype == "auto" and on_gpu) else 4
+
+
+def _weight_bytes(model: Model, on_gpu: bool) -> float:
+    from omni_rl.models.dimensions import model_size
+
+    return model_size(model).total * _value_bytes(model.options.dtype, on_gpu)
 
 
 def _takes_turns(options: TrainOptions) -> bool:

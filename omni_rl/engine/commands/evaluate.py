@@ -126,6 +126,9 @@ class _Evaluation:
             lambda i: target.checked(tasks[i]), len(tasks), options.data, "Evaluating"
         )
         try:
-            return target.loop.run(evaluator.run(usable))
+            rows = target.loop.run(evaluator.run(usable))
+            if not self.failures:
+                cache.finish()
+            return rows
         finally:
             target.loop.run(episodes.close())

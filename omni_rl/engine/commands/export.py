@@ -1,34 +1,43 @@
-"""From a checkpoint to a folder that loads anywhere."""
+"""From a checkpoint to a folder that loads anywhere, and is the model that was validated."""
 
 from __future__ import annotations
 
-import json
+import logging
 import os
 import shutil
 import tempfile
 import weakref
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from filelock import FileLock
 from pydantic import Field, SerializeAsAny
 
 from omni_rl.backend import LearnerOptions
-from omni_rl.core.errors import UserError
-from omni_rl.core.files import atomic_folder, finish_replacing, read_json
-from omni_rl.engine.commands.options import ExportOptions, TrainedModel
+from omni_rl.core.errors import OmniError, UserError
+from omni_rl.core.files import atomic_folder, replace_link, write_json
+from omni_rl.core.hub import fixed_commits, read_commits
+from omni_rl.engine.commands.options import ExportOptions, TrainedModel, TrainOptions
+from omni_rl.engine.evaluate.leakage import RECORD_FILES
 from omni_rl.engine.storage.checkpoints import (
-    EXPORT_MARKER,
-    FORMAT_VERSION,
     LEARNER_FOLDER,
-    require_same_base,
+    CheckpointState,
+    tensors_fingerprint,
     verified,
 )
-from omni_rl.models.options import ModelOptions
+from omni_rl.engine.storage.exports import EXPORT_MARKER, added_files, lasting_name, read_marker
+from omni_rl.engine.storage.inputs import open_base
+from omni_rl.engine.train.preflight import TOLERANCES
+from omni_rl.engine.upgrade import FORMAT_VERSION
+from omni_rl.models.options import MERGED_PREFIX, ModelOptions
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
+
+log = logging.getLogger(__name__)
 
 _TEMPORARY = "temporary-export-"
 
@@ -38,45 +47,115 @@ def export(options: ExportOptions, run: TrainedModel) -> Path:
     if options.adapter and not run.learner.lora.rank:
         raise UserError("adapter=true needs a LoRA run, and this one trained all the weights.")
     to = options.to.expanduser().resolve()
-    _added_files(to)
+    added_files(to)
     base = run.model.model_copy(update={"path": options.base}) if options.base else run.model
-    export_model(options.checkpoint.expanduser(), to, run.learner, base.build(), options.adapter)
+    trained = Trained.open(options.checkpoint, base, run.learner)
+    trained.export(to, options.adapter, options.dtype, options.tolerance)
     return to
 
 
-def export_model(
-    checkpoint: Path, to: Path, learner: LearnerOptions, base: Model, adapter: bool = False
-) -> None:
-    from omni_rl.models.exporting import write_adapter, write_model
-
-    if to.resolve() == base.folder:
-        raise UserError(f"{to} is this run's base model. Export to another folder.")
-    added = _added_files(to)
-    state = verified(checkpoint)
-    require_same_base(state, base)
-    trained = learner.read_checkpoint(checkpoint / LEARNER_FOLDER, base)
-    with atomic_folder(to) as folder:
-        (write_adapter if adapter else write_model)(folder, base, trained, learner.lora)
-        files = sorted(path.name for path in folder.iterdir())
-        marker = {"format_version": FORMAT_VERSION, "step": state.step, "files": files}
-        # `eval` looks there for the training rows. It is relative, since exports get published.
-        marker["run"] = os.path.relpath(checkpoint.resolve().parent.parent, to.resolve())
-        (folder / EXPORT_MARKER).write_text(json.dumps(marker, indent=1), encoding="utf-8")
-        for path in added:
-            (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
+def export_run(checkpoint: Path, folder: Path, options: TrainOptions) -> None:
+    """Write RUN/model, and RUN/adapter for LoRA. An earlier export moves to its lasting name."""
+    trained = Trained.open(checkpoint, options.model, options.learner)
+    for name in ["model", "adapter"] if options.learner.lora.rank else ["model"]:
+        added_files(to := folder / name)
+        marker, keep_as = read_marker(to), None
+        is_same = marker.get("checkpoint") == tensors_fingerprint(checkpoint)
+        if marker and not is_same:
+            (keep_as := lasting_name(to)).unlink(missing_ok=True)
+        trained.export(to, name == "adapter", "auto", options.run.preflight_tolerance, keep_as)
+        replace_link(lasting_name(to), to)
 
 
-def _added_files(to: Path) -> list[Path]:
-    """Files that the user put in an earlier export, which are kept. Refuses any other folder."""
-    if blocker := next((parent for parent in to.parents if parent.is_file()), None):
-        raise UserError(f"{blocker} is a file, so {to} cannot be made.")
-    finish_replacing(to)
-    if not to.exists() or (to.is_dir() and not any(to.iterdir())):
-        return []
-    if not (to / EXPORT_MARKER).is_file():
-        raise UserError(f"{to} exists and is not an earlier export. Give a new folder as `to`.")
-    own = {EXPORT_MARKER, *read_json(to / EXPORT_MARKER)["files"]}
-    return [path for path in to.iterdir() if path.name not in own]
+@dataclass(frozen=True)
+class Trained:
+    """A checkpoint with the base model that it was trained from."""
+
+    checkpoint: Path
+    state: CheckpointState
+    base: Model
+    learner: LearnerOptions
+
+    @classmethod
+    def open(cls, checkpoint: Path, base: ModelOptions, learner: LearnerOptions) -> Trained:
+        checkpoint = checkpoint.expanduser().resolve()  # a live run moves its link `best`
+        state = verified(checkpoint)
+        with fixed_commits(read_commits(checkpoint.parent.parent)):
+            return cls(checkpoint, state, open_base(base, state), learner)
+
+    def export(
+        self,
+        to: Path,
+        adapter: bool = False,
+        dtype: str = "auto",
+        tolerance: float | None = None,
+        keep_as: Path | None = None,
+    ) -> None:
+        """`keep_as` is where an earlier export at `to` goes. Without it, that one is deleted."""
+        from omni_rl.models.exporting import Precision, write_adapter, write_model
+
+        base, lora = self.base, self.learner.lora
+        if to.resolve() == base.folder:
+            raise UserError(f"{to} is this run's base model. Export to another folder.")
+        added = added_files(to)
+        tensors = self.learner.read_checkpoint(self.checkpoint / LEARNER_FOLDER, base)
+        precision = Precision.of(base, self.state.dtype, dtype)
+        configs = base.trained_on(self.state.languages).export_configs()
+        with atomic_folder(to, keep_as) as folder:
+            if adapter:
+                write_adapter(folder, base, tensors, lora, self._base_name(), configs)
+                found = {}
+            else:
+                write_model(folder, base, tensors, lora, precision, configs)
+                tolerance = tolerance or TOLERANCES["float32" if precision.is_fp32 else "bfloat16"]
+                found = {"dtype": precision.name, "logprob_gap": self._gap(folder, tolerance)}
+            for name in RECORD_FILES:  # so that `eval` knows its training rows wherever it goes
+                if (record := self.checkpoint.parent.parent / name).is_file():
+                    shutil.copyfile(record, folder / name)
+            write_json(folder / EXPORT_MARKER, self._marker(folder, to) | found)
+            size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+            for path in added:
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
+        amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+        kind = f"Adapter: {to} ({amount})" if adapter else f"Model: {to} ({amount} of {precision})"
+        log.log(logging.DEBUG if to.parent.name.startswith(_TEMPORARY) else logging.INFO, kind)
+
+    def _gap(self, folder: Path, tolerance: float) -> float | None:
+        """Nats a token between the export and the learner; None if the checkpoint has no probe."""
+        from omni_rl.models.probe import exported_logprobs
+
+        if not (learnt := self.state.probe):
+            return None
+        found = exported_logprobs(self.base, folder)
+        gap = float(np.abs(found - learnt).mean()) if len(found) == len(learnt) else np.inf
+        if not gap <= tolerance:
+            raise OmniError(
+                f"The export is not the model that was trained, and was not kept: its "
+                f"log-probabilities differ from the learner's by {gap:.3g} nats a token, more than "
+                f"{tolerance:g}. If the config, tokenizer or template in {self.base.folder} has "
+                "changed, put it back. If rounding alone explains the gap, run: omni-rl export "
+                f"checkpoint={self.checkpoint} to=FOLDER tolerance=LIMIT"
+            )
+        return gap
+
+    def _base_name(self) -> str:
+        """What an adapter names as its base. It must stay the same model."""
+        folder = self.base.folder
+        if read_marker(folder) and (lasting := lasting_name(folder)).is_symlink():
+            return str(lasting)
+        # For a run that began from an adapter, the base is the merged model and not `model.path`.
+        is_merged = folder.name.startswith(MERGED_PREFIX)
+        return str(folder) if is_merged else self.base.options.path or str(folder)
+
+    def _marker(self, folder: Path, to: Path) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "step": self.state.step,
+            "files": sorted(path.name for path in folder.iterdir()),
+            # It is relative, since exports get published.
+            "run": os.path.relpath(self.checkpoint.parent.parent, to.resolve()),
+            "checkpoint": tensors_fingerprint(self.checkpoint),
+        }
 
 
 class CheckpointModelOptions(ModelOptions):
@@ -101,8 +180,10 @@ class CheckpointModelOptions(ModelOptions):
         with ExitStack() as cleanup:
             cleanup.enter_context(FileLock(scratch / ".lock", thread_local=False))
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-            base = self.run.model.build()
-            export_model(Path(self.path).expanduser(), scratch / "model", self.run.learner, base)
+            trained = Trained.open(Path(self.path), self.run.model, self.run.learner)
+            # In the precision of this command, so that loading it rounds nothing away.
+            dtype = type(trained.base)(self.opened, trained.base.folder).dtype
+            trained.export(scratch / "model", dtype=str(dtype).removeprefix("torch."))
             model = self.opened.model_copy(update={"path": str(scratch / "model")}).build()
             weakref.finalize(model, cleanup.pop_all().close)
         return model
@@ -112,7 +193,7 @@ def checkpoint_model(options: ModelOptions, run: TrainedModel) -> ModelOptions:
     """The options that open `options.path`, a checkpoint of `run`."""
     common = {name: getattr(options, name) for name in ModelOptions.model_fields}
     own = {name: getattr(options, name) for name in sorted(options.model_fields_set - {*common})}
-    opened = run.model.model_copy(update=common | own)
+    opened = run.model.as_exported().model_copy(update=common | own)
     if own and not isinstance(run.model, type(options)):
         opened = options
     return CheckpointModelOptions(**common, run=run, opened=opened, family_options=own)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
     JsonValue,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     ValidationInfo,
@@ -398,10 +399,15 @@ def _require_varied(section: str, samples: int, sampler: SamplerOptions) -> None
 
 class ExportOptions(Options):
     checkpoint: Path
-    """A folder such as RUN/checkpoints/step_100."""
+    """A folder such as RUN/checkpoints/best or RUN/checkpoints/step_100."""
     to: Path
     """The folder to write: a new or empty one, or an earlier export."""
     adapter: bool = False
     """Write a LoRA run's adapter alone, for peft and vLLM, rather than merging it."""
     base: str | None = None
     """The base model, if it has moved since the run."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is float32 for a run that computed in it, and otherwise the base model's dtype."""
+    tolerance: PositiveFloat | None = None
+    """The largest mean gap per token between the export's log-probabilities and the learner's. By
+    default it follows the dtype."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 from pathlib import Path
@@ -11,17 +12,34 @@ from omni_rl.backend import ServedSamplerOptions
 from omni_rl.core.options import DataOptions, Options
 from omni_rl.data.mix import sources_of
 from omni_rl.engine.commands.options import EvalOptions, TrainOptions
-from omni_rl.engine.storage.run_folder import result_options
+from omni_rl.engine.storage.run_folder import changes, has_begun, read_config, result_options
+from omni_rl.engine.upgrade import KEPT, with_kept_defaults
 from omni_rl.models.options import ModelOptions
 
 
 def resolve_paths(options: TrainOptions) -> TrainOptions:
-    """The options with a `run.dir`, and with local paths that work from any directory."""
+    """The options with a `run.dir`, and with local paths that work from any directory.
+
+    A run that is there already keeps the defaults that it began with.
+    """
     options = _resolved(options)
-    identity = json.dumps(dict(result_options(options)), sort_keys=True)
-    name = f"{options.algo.plugin}-{options.data.plugin}-{short_hash(identity)}"
-    folder = (options.run.dir or Path("runs", name)).expanduser().resolve()
+    folder = (options.run.dir or _default_folder(options)).expanduser().resolve()
+    if has_begun(folder) and (saved := read_config(folder, "algo")):
+        options = with_kept_defaults(options, saved)
     return options.model_copy(update={"run": options.run.model_copy(update={"dir": folder})})
+
+
+def _default_folder(options: TrainOptions) -> Path:
+    stem = f"{options.algo.plugin}-{options.data.plugin}-"
+    identity = json.dumps(dict(result_options(options)), sort_keys=True)
+    if (folder := Path("runs", stem + short_hash(identity))).exists():
+        return folder
+    # Under an earlier release's defaults, the same command gave another name.
+    for other in sorted(folder.parent.glob(glob.escape(stem) + "[0-9a-f]" * 8)):
+        saved = read_config(other, "algo") or {}
+        if KEPT in saved and not any(changes(saved, with_kept_defaults(options, saved))):
+            return other
+    return folder
 
 
 def resolve_eval_paths(options: EvalOptions) -> EvalOptions:

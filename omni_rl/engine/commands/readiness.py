@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omni_rl.backend import LocalSamplerOptions
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.objective import Needs
 from omni_rl.core.protocols import ColumnProvider, Loss
-from omni_rl.core.types import Splits
+from omni_rl.core.sequences import concatenated, mapped
+from omni_rl.core.types import Splits, Task
 from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TaskLoader, TokenizedSplit
 from omni_rl.engine.dataset.splits import ScannedSplits
@@ -19,16 +23,18 @@ from omni_rl.engine.storage.checkpoints import (
     Checkpoints,
     CheckpointState,
     DamagedCheckpointError,
-    require_same_base,
     verified,
 )
+from omni_rl.engine.storage.inputs import WEIGHTS, clips_fingerprint, open_base, require_same_inputs
 from omni_rl.engine.train.sources import DatasetSource
 from omni_rl.engine.train.updates import require_providers
+from omni_rl.models.options import settings_fingerprint
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
 
 _FIRST_ROWS = 256  # of each split; decoding a large set would delay every start by hours
+_SEARCHED_ROWS = 20_000  # for one that has media
 
 
 def needed_columns(options: TrainOptions, loss: Loss, providers: Sequence[ColumnProvider]) -> Needs:
@@ -53,11 +59,38 @@ def sampler_context(options: TrainOptions) -> int | None:
     return context if context and context <= options.data.max_prompt_tokens else None
 
 
+def as_used(options: TrainOptions, model: Model, splits: Splits) -> Splits:
+    """The rows with the run's own checks. Validation's are as the export would take them."""
+
+    def as_exported(task: Task) -> Task:
+        return replace(task, messages=tuple(map(model.as_exported, task.messages)))
+
+    judged = options.judgeable(splits)
+    return Splits(judged.train, {n: mapped(as_exported, s) for n, s in judged.validation.items()})
+
+
+def require_media(options: TrainOptions, splits: Splits, model: Model) -> None:
+    """Refuse to train a model that listens on text alone. An agent may bring media of its own."""
+    if options.run.text_only or options.env.plugin != "single_turn" or not model.placeholders:
+        return
+    rows, found = splits.train, False
+    for index in range(0, len(rows), len(rows) // _SEARCHED_ROWS + 1):
+        with suppress(BadRowError):
+            if rows[index].media:
+                return
+            found = True
+    if found:
+        raise UserError(
+            "This model listens, and no training row has a clip. If there are clips, name their "
+            "column with data.columns.audio. To train on text alone, give run.text_only=true."
+        )
+
+
 def tokenized(
     options: TrainOptions, splits: Splits, model: Model
 ) -> tuple[TokenizedSplit, dict[str, TokenizedSplit]]:
     """The training rows and each validation set's, as this run can use them."""
-    judged = options.judgeable(splits)
+    judged = as_used(options, model, splits)
     limits = options.data, REPLIES_PER_ROW[options.algo.source], sampler_context(options)
     sets = {name: TokenizedSplit(rows, model, *limits) for name, rows in judged.validation.items()}
     return TokenizedSplit(judged.train, model, *limits), sets
@@ -94,11 +127,31 @@ def newest_state(folder: Path) -> CheckpointState | None:
     return None
 
 
+def run_inputs(options: TrainOptions, splits: Splits, model: Model) -> dict[str, str]:
+    """Fingerprints of what the options only name. The rows have a digest of their own."""
+    inputs = {
+        "the base model's config, tokenizer or template files": settings_fingerprint(model.folder),
+        "the clips' files": clips_fingerprint(
+            concatenated([splits.train, *splits.validation.values()])
+        ),
+    }
+    if has_weights(model):
+        inputs[WEIGHTS] = model.files.fingerprint()
+    for key, other in options.algo.other_models().items():
+        parts = other.files.fingerprint(), settings_fingerprint(other.folder)
+        inputs[f"the files of {key}"] = fingerprint(parts)
+    for name, reward in options.reward.items():
+        if files := getattr(reward, "imported_files", None):
+            inputs[f"the files that the reward {name} imports"] = fingerprint(files)
+    return inputs
+
+
 def require_resumable(
     options: TrainOptions, state: CheckpointState, splits: ScannedSplits, model: Model
 ) -> None:
-    """Refuse data or a base model that has changed since `state` was saved."""
+    """Refuse data, models or rewards that have changed since `state` was saved."""
     with closing(TaskLoader(TokenizedSplit(splits.train, model, options.data), 0)) as loader:
         DatasetSource(loader, options.algo, splits.digest).require_same_data(state.source)
     if has_weights(model):
-        require_same_base(state, model)
+        model = open_base(options.model, state, model)
+    require_same_inputs(state, run_inputs(options, splits, model))

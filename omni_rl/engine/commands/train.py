@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from omni_rl.core.garbage import paused_collection
 from omni_rl.core.hub import fixed_commits, read_commits, record_commits
-from omni_rl.engine.commands.export import export_model
+from omni_rl.engine.commands.export import export_run
 from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.commands.paths import resolve_paths
 from omni_rl.engine.commands.resources import check_installed, check_memory, check_resources
@@ -19,7 +19,8 @@ from omni_rl.engine.dataset.chunks import while_workers_read
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.engine.report import write_report
 from omni_rl.engine.storage.checkpoints import Checkpoints
-from omni_rl.engine.storage.run_folder import lock_run_dir
+from omni_rl.engine.storage.run_folder import lock_run_dir, read_config
+from omni_rl.engine.upgrade import kept_words
 
 if TYPE_CHECKING:
     from omni_rl.engine.train.loop import Trainer
@@ -40,11 +41,14 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
             splits = open_splits(options.data)
         with paused_collection():
             model = options.model.build()
+        options.algo.other_models()  # so that their commits are recorded too
     check_memory(options, model)
     build_trainer = _import_components().build_trainer
 
-    with lock_run_dir(folder, options) as run_id:
+    with lock_run_dir(folder, options) as run_id, fixed_commits(commits):
         log.info("Run folder: %s", folder)
+        if kept := kept_words(read_config(folder, "algo") or {}):
+            log.info("It keeps the defaults of the release that began it: %s", kept)
         record_commits(folder, commits)
         with ExitStack() as stack:
             trainer, preflight = build_trainer(options, splits, model, folder, run_id, stack)
@@ -56,10 +60,11 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
                 trainer.run()
             else:
                 log.info("The run ended at step %d. A larger run.steps continues it.", trainer.step)
+        checkpoints = Checkpoints(folder)
+        if checkpoints.best.is_symlink():
+            log.info("Best validated step: %s (%s)", checkpoints.best, checkpoints.best.readlink())
         if options.run.export:
-            last = Checkpoints(folder).folder(trainer.step)
-            export_model(last, folder / "model", options.learner, model)
-            log.info("Model: %s", folder / "model")
+            export_run(checkpoints.folder(trainer.step), folder, options)
         log.info("Report: %s", write_report([folder]))
     return folder
 

@@ -11,13 +11,14 @@ from zipfile import BadZipFile
 import numpy as np
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import read_json, write_atomically
+from omni_rl.core.files import write_atomically
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.engine.dataset.scan import scan_rows
 from omni_rl.engine.dataset.splits import split_dataset, subset
 from omni_rl.engine.dataset.traces import Traces
-from omni_rl.engine.storage.checkpoints import EXPORT_MARKER, Checkpoints, is_checkpoint
+from omni_rl.engine.storage.checkpoints import Checkpoints, is_checkpoint
+from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_folder import read_config
 
 _TRACES = "trained_rows.npz"  # the `Traces` of a run's training rows, and of its base's
@@ -45,11 +46,11 @@ def trained_rows(models: Iterable[str | None], data: DataOptions, split: str) ->
     parts = []
     for model in models:
         parts.append(_read_record(model))
-        for folder in _lineage(model) if split in ("all", "train", "validation") else ():
+        for folder in _lineage(model):
             config = read_config(folder, "algo")
             # Such a run did not note every clip, so its split of this set is made again.
             if config and not ((folder / _TRACES).is_file() and config["data"].get("scan_rows")):
-                parts += _split_again(config["data"], data)
+                parts += _split_again(config["data"], data, split)
     return Traces.joined(parts)
 
 
@@ -61,7 +62,9 @@ def unseen_rows(
         return tasks, {}
     scan = scan_rows(data, tasks, strict=False)
     rows = scan.traces
-    same = rows.share_clip(trained) | np.isin(rows.keys, trained.keys)
+    # The same words about another group, such as another TV episode, are another question.
+    is_other = (rows.speakers != 0) & ~rows.share_speaker(trained) & trained.speakers.any()
+    same = rows.share_clip(trained) | (np.isin(rows.keys, trained.keys) & ~is_other)
     related = (rows.share_recording(trained) | rows.share_speaker(trained)) & ~same
     if keep_all:
         found = f"{same.sum()} of these {len(rows)} rows were trained on" * bool(same.any())
@@ -115,19 +118,22 @@ def _lineage(model: str | None) -> Iterator[Path]:
 def _made_from(folder: Path) -> Path | None:
     if is_checkpoint(folder):
         return folder.parent.parent
-    if (folder / EXPORT_MARKER).is_file():
+    if marker := read_marker(folder):
         # The first release's exports name no run, and lie in its folder.
-        return (folder / (read_json(folder / EXPORT_MARKER).get("run") or "..")).resolve()
+        return (folder / (marker.get("run") or "..")).resolve()
     config = read_config(folder, "algo")
     return _place(config["model"].get("path")) if config else None
 
 
-def _split_again(saved: Mapping[str, Any], data: DataOptions) -> Iterator[Traces]:
+def _split_again(saved: Mapping[str, Any], data: DataOptions, split: str) -> Iterator[Traces]:
     """The training rows of `data` under a run's `saved` data options, if it is that run's set."""
     for source in saved.get("sources", {}).values():
         if source["weight"]:
-            yield from _split_again(source["data"], data)
-    if (saved["plugin"], _place(saved["path"])) == (data.plugin, _place(data.path)):
+            yield from _split_again(source["data"], data, split)
+    if (saved["plugin"], _place(saved["path"])) != (data.plugin, _place(data.path)):
+        return
+    # A set's own validation rows are not in its training table, which may take hours to read.
+    if split in ("all", "train") or (split == "validation" and not data.build().validation):
         keys = {key: saved[key] for key in _SPLIT_KEYS if key in saved}
         same = data.model_copy(update=keys | {"scan_rows": True})
         yield split_dataset(same, same.build(), strict=False).trained

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import BinaryIO
 
 from omni_rl.core.errors import UserError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.types import Message, Status, Task, Trajectory, Turn
 from omni_rl.scoring.answers import is_correct, parse_reply
+
+_FINISHED = {"finished": True}  # a line of replies.jsonl
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Reply:
     verdict: bool | None = None  # the environment's, unless the text alone gives the same
     reward: float | None = None  # the episode's total
     metrics: Mapping[str, float] = field(default_factory=dict)  # the episode's counts
-    response: str | None = None  # as sampled; the first release did not keep it
+    response: str | None = None  # as sampled
     rewards: Mapping[str, float] = field(default_factory=dict)  # by name
 
     @classmethod
@@ -72,49 +74,48 @@ class ReplyCache:
     """Each reply is written as it comes, so that a stopped evaluation does not ask again."""
 
     def __init__(self, file: BinaryIO, model_stamp: str, reads_gold: bool) -> None:
-        """`model_stamp` changes with the weights. `reads_gold` is as in `EnvOptions`."""
+        """`model_stamp` is as in `EvalTarget`, and `reads_gold` as in `EnvOptions`."""
         self._file, self._model_stamp, self._reads_gold = file, model_stamp, reads_gold
-        self._entries: dict[str, tuple[str | None, Reply]] = {}
+        self._replies: dict[str, Reply] = {}
+        self._model = fingerprint(model_stamp)[:8]
         file.seek(0)
         whole = 0
         for line in file:
             try:
                 entry = json.loads(line if line.endswith(b"\n") else b"")
-                self._entries[entry["key"]] = entry.get("context"), Reply(**entry["reply"])
-            except (ValueError, KeyError, TypeError):
+                if entry == _FINISHED:
+                    self._replies.clear()
+                elif entry.get("model") == self._model:
+                    self._replies[entry["key"]] = Reply(**entry["reply"])
+            except (ValueError, KeyError, TypeError, AttributeError):
                 break  # a kill left half a line; what is cut here is asked again
             whole += len(line)
         file.truncate(whole)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._replies)
 
     def get(self, task: Task, sample: int) -> Reply | None:
-        context, reply = self._entries.get(self._key(task, sample), ("", None))
-        if reply is not None and context is None:
-            # The first release kept no context, and kept verdicts that the text alone gives.
-            return reply if self._reads_gold else replace(reply, verdict=None)
-        return reply if context == self._context(task) else None
+        return self._replies.get(self._key(task, sample)) if self._replies else None
 
     def add(self, task: Task, sample: int, reply: Reply) -> None:
-        entry = {"id": task.id, "key": self._key(task, sample), "context": self._context(task)}
-        self._file.write(f"{json.dumps({**entry, 'reply': asdict(reply)})}\n".encode())
+        key = self._key(task, sample)
+        self._write({"id": task.id, "model": self._model, "key": key, "reply": asdict(reply)})
+
+    def finish(self) -> None:
+        """Nothing tells whether a served model has changed, so its replies serve no later start."""
+        if not self._model_stamp:
+            self._write(_FINISHED)
+
+    def _write(self, entry: Mapping[str, object]) -> None:
+        self._file.write(f"{json.dumps(entry)}\n".encode())
         self._file.flush()
 
     def _key(self, task: Task, sample: int) -> str:
-        """A reply is reused only for the same weights, text and clips."""
-        files = [media.source for media in task.media if isinstance(media.source, Path)]
-        parts = [[p if isinstance(p, str) else p.digest for p in m.parts] for m in task.messages]
-        return f"{digest(self._model_stamp, task.id, parts, file_stamp(files))}-{sample}"
-
-    def _context(self, task: Task) -> str:
-        """All else that the episode depends on. It is apart so that old keys stay valid."""
+        """All that the episode depends on."""
+        messages = [(message.role, message.parts) for message in task.messages]
         gold = (task.answer, task.options, task.metadata) if self._reads_gold else ()
-        return digest([message.role for message in task.messages], task.template, gold)
-
-
-def file_stamp(files: Sequence[Path]) -> str:
-    return repr([(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)])
+        return fingerprint(self._model_stamp, task.id, sample, messages, task.template, gold)
 
 
 def digest(*parts: object) -> str:

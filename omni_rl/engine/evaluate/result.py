@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_rl.engine.report.folders import Evaluation
 from omni_rl.engine.report.tables import evaluation_remarks, evaluation_table, table_text
-from omni_rl.engine.storage.checkpoints import FORMAT_VERSION
+from omni_rl.engine.upgrade import FORMAT_VERSION
 from omni_rl.scoring.formats import show_interval, show_score
 
 

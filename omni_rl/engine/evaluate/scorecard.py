@@ -22,7 +22,7 @@ from omni_rl.engine.evaluate.worst import worst_replies
 from omni_rl.engine.report.folders import PAIRING_FILE
 from omni_rl.engine.report.samples import MAX_MISTAKES
 from omni_rl.engine.rollout.episodes import means
-from omni_rl.engine.storage.checkpoints import FORMAT_VERSION
+from omni_rl.engine.upgrade import FORMAT_VERSION
 from omni_rl.metrics.accuracy import Accuracy
 from omni_rl.scoring.statistics import pass_at_k, share_interval
 

@@ -14,15 +14,15 @@ from omni_rl.backend import (
     ServedSamplerOptions,
 )
 from omni_rl.core.errors import BadRowError
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import DataOptions
 from omni_rl.core.protocols import ChatSampler
 from omni_rl.core.types import Task
 from omni_rl.engine.dataset.loader import render_task
-from omni_rl.engine.evaluate.replies import file_stamp
 from omni_rl.engine.rollout.episodes import TokenChat
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.media.audio import load_audio
-from omni_rl.models.options import ModelOptions
+from omni_rl.models.options import ModelOptions, settings_fingerprint
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class EvalTarget:
     chat: ChatSampler
     loop: EventLoop
     checked: Callable[[Task], Task]  # raises `BadRowError` for a task that the model cannot take
-    stamp: str  # changes with the weight files; empty for a served model
+    stamp: str  # the model's fingerprint; empty for a served model, which has none
 
 
 @contextmanager
@@ -49,12 +49,11 @@ def open_target(
         model = options.build()
         sampler.check_layout(model, cluster.sampler_ranks)
         stack.callback((built := cluster.build_sampler(sampler, model)).close)
-        folders = filter(None, [options.path or model.folder, getattr(sampler, "adapter", None)])
-        weights = [file for each in folders for file in sorted(Path(each).rglob("*.safetensors"))]
+        adapter = getattr(sampler, "adapter", None)
+        added = {file.name: file for file in Path(adapter).glob("adapter_*")} if adapter else {}
+        stamp = fingerprint(model.files.fingerprint(), settings_fingerprint(model.folder), added)
         chat = TokenChat(model, built, data.max_prompt_tokens)
-        yield EvalTarget(
-            chat, loop, lambda t: render_task(t, model, data).task, file_stamp(weights)
-        )
+        yield EvalTarget(chat, loop, lambda t: render_task(t, model, data).task, stamp)
 
 
 def _decodable(task: Task, data: DataOptions) -> Task:

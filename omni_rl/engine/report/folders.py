@@ -15,6 +15,7 @@ import yaml
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
+from omni_rl.engine.upgrade import upgraded_evaluation
 
 Curve: TypeAlias = Mapping[int, float]  # by step, in order
 
@@ -58,7 +59,7 @@ class Training:
 
     @property
     def metrics(self) -> Mapping[str, Mapping[str, Any]]:
-        """The chosen metrics' options. A run of the first release had accuracy alone."""
+        """The chosen metrics' options."""
         return self.config.get("metric") or {"accuracy": {"percent": True}}
 
     @property
@@ -82,10 +83,8 @@ class Evaluation:
 
     @property
     def metrics(self) -> Mapping[str, Mapping[str, Any]]:
-        """Each chosen metric's score. An evaluation of the first release had accuracy alone."""
-        names = {"value": "accuracy", "interval": "interval", "silent": "silent_accuracy"}
-        accuracy = {key: self.scores.get(name) for key, name in names.items()}
-        return self.scores.get("scores") or {"accuracy": {**accuracy, "percent": True}}
+        """Each chosen metric's score."""
+        return self.scores["scores"]
 
     @property
     def left_out(self) -> bool:
@@ -107,7 +106,7 @@ def read_folders(given: Sequence[Path]) -> list[Training | Evaluation]:
 
 
 def read_optional(path: Path) -> Mapping[str, Any]:
-    """A JSON file that folders of the first release lack."""
+    """A JSON file that a folder may lack."""
     return read_json(path) if path.is_file() else {}
 
 
@@ -157,6 +156,7 @@ def _read(name: str, folder: Path) -> Training | Evaluation:
     scores = read_json(folder / "eval.json")
     if not (isinstance(scores, dict) and "accuracy" in scores):
         raise UserError(f"{folder / 'eval.json'} has no accuracy. Run the evaluation again.")
+    scores = upgraded_evaluation(scores, folder)
     predictions = folder / "predictions.json"
     rows = read_json(predictions) if predictions.is_file() else []
     return Evaluation(name, folder, _config(folder), scores, {str(row["id"]): row for row in rows})

@@ -4,47 +4,54 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import atomic_folder, read_json, remove_folder, write_atomically
-
-if TYPE_CHECKING:
-    from omni_rl.models.base import Model
+from omni_rl.core.files import (
+    atomic_folder,
+    read_json,
+    remove_folder,
+    replace_link,
+    write_atomically,
+)
+from omni_rl.core.fingerprint import fingerprint
+from omni_rl.engine.upgrade import FORMAT_VERSION, refuse_newer_format, upgraded_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of checkpoints and run folders
 STATE_FILE = "checkpoint.json"
 LEARNER_FOLDER = "learner"
-EXPORT_MARKER = "omni_rl_export.json"  # marks a folder as an export, and lists its own files
 _CHECKED_BYTES = 64 << 20  # from each end of a file; reading all of a large model takes minutes
 
 
 @dataclass(frozen=True)
 class CheckpointState:
-    """All of a checkpoint but the learner's tensors. A stored format: fields may only be added."""
+    """All of a checkpoint but the learner's tensors. A stored format: see engine/upgrade.py."""
 
     step: int = 0
     position: int = 0  # training rows consumed
     skipped_rows: int = 0
     bad_steps: int = 0  # steps in a row, up to this one, that skipped an update
     train_rows: int = 0  # to notice a data set that has changed
-    base: str = ""  # the fingerprint of the base model's weights
+    inputs: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by what they are of
     score: float | None = None  # this step's validation; higher is better
     algo: Mapping[str, Any] = field(default_factory=dict)
     log_sizes: Mapping[str, int] = field(default_factory=dict)  # bytes, by file of the run
     # The metrics of a step that was saved before its validation, which a resume then runs first.
     unlogged: Mapping[str, float] = field(default_factory=dict)
-    ranked_by: str = ""  # the metric of `score`; the first release did not record it
-    data_digest: str = ""  # of the rows; the first release did not record it
+    ranked_by: str = ""  # the metric of `score`
+    data_digest: str = ""  # of the rows
+    dtype: str = ""  # what the learner computed in
+    probe: Sequence[float] = ()  # the learner's log-probabilities, which an export must repeat
+    languages: Sequence[str] = ()  # that the prompts of all steps so far have named
 
     @property
     def source(self) -> dict[str, Any]:
@@ -61,14 +68,6 @@ def is_checkpoint(path: str | Path) -> bool:
     return (Path(path).expanduser() / STATE_FILE).is_file()
 
 
-def refuse_newer_format(path: Path, version: Any) -> None:
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format_version {version}, and this omni_rl reads up to {FORMAT_VERSION}. "
-            "Upgrade omni_rl."
-        )
-
-
 def saved_options(folder: str | Path) -> dict[str, Any]:
     """The options of the run that wrote a checkpoint, as JSON values."""
     folder = Path(folder).expanduser()
@@ -79,20 +78,15 @@ def saved_options(folder: str | Path) -> dict[str, Any]:
     return dict(_read_state(folder)["options"])
 
 
-def require_same_base(progress: CheckpointState, model: Model) -> None:
-    """A checkpoint holds only the trained tensors. All others come from the base model's files."""
-    if progress.base != model.files.fingerprint():
-        raise UserError(
-            f"The weights in {model.folder} are not those that this run started from. Put those "
-            "back; `export` also takes them as base=FOLDER."
-        )
+def tensors_fingerprint(folder: Path) -> str:
+    return fingerprint(_read_state(folder)["files"])
 
 
 def verified(folder: Path) -> CheckpointState:
     """The checkpoint's progress, if every one of its files is as it was written."""
     state = _read_state(folder)
     for name, expected in state["files"].items():
-        if not (folder / name).is_file() or _fingerprint(folder / name) != expected:
+        if not (folder / name).is_file() or _checksum_of(folder / name) != expected:
             raise DamagedCheckpointError(f"{folder / name} is missing or damaged.")
     return CheckpointState(**state["progress"])
 
@@ -100,6 +94,7 @@ def verified(folder: Path) -> CheckpointState:
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self._root = run / "checkpoints"
+        self.best = self._root / "best"  # a link to the best validated step
 
     def folder(self, step: int) -> Path:
         return self._root / f"step_{step}"
@@ -120,7 +115,7 @@ class Checkpoints:
             save_learner(folder / LEARNER_FOLDER)
             save_source(folder)
             files = sorted(path for path in folder.rglob("*") if path.is_file())
-            checksums = {path.relative_to(folder).as_posix(): _fingerprint(path) for path in files}
+            checksums = {path.relative_to(folder).as_posix(): _checksum_of(path) for path in files}
             state = {"progress": asdict(progress), "options": options, "files": checksums}
             _write_state(folder, {"format_version": FORMAT_VERSION, **state})
 
@@ -152,18 +147,32 @@ class Checkpoints:
             )
         return None
 
+    def best_score(self, ranked_by: str) -> float | None:
+        return max(self._rankings()[ranked_by], default=(None,))[0]
+
     def prune(self, keep_last: int, keep_best: int) -> None:
         """Scores of different metrics do not compare, so each metric keeps its own best."""
-        steps = self.steps()
+        rankings = self._rankings()
+        best = (sorted(ranking, reverse=True)[:keep_best] for ranking in rankings.values())
+        kept = {*self.steps()[-keep_last:], *(step for each in best for _, step in each)}
+        # The metric of the newest validation is the run's own.
+        ranking = max(rankings.values(), key=lambda each: each[-1][1], default=[])
+        if keep_best and ranking:
+            replace_link(self.best, self.folder(max(ranking)[1]))
+        elif self.best.is_symlink():
+            self.best.unlink()
+        for step in set(self.steps()) - kept:
+            remove_folder(self.folder(step))
+
+    def _rankings(self) -> dict[str, list[tuple[float, int]]]:
+        """By metric, the score and the step of each validated checkpoint, in the steps' order."""
         rankings = defaultdict(list)
-        for step in steps:
+        for step in self.steps():
             with suppress(DamagedCheckpointError):
                 progress = CheckpointState(**_read_state(self.folder(step))["progress"])
-                if progress.score is not None:
+                if progress.score is not None and math.isfinite(progress.score):
                     rankings[progress.ranked_by].append((progress.score, step))
-        best = (sorted(ranking, reverse=True)[:keep_best] for ranking in rankings.values())
-        for step in set(steps[:-keep_last]) - {step for each in best for _, step in each}:
-            remove_folder(self.folder(step))
+        return rankings
 
 
 def _read_state(folder: Path) -> dict[str, Any]:
@@ -173,11 +182,11 @@ def _read_state(folder: Path) -> dict[str, Any]:
     except UserError as error:
         raise DamagedCheckpointError(f"{error}.") from None
     if isinstance(state, dict):
-        refuse_newer_format(folder, state.get("format_version"))
+        refuse_newer_format(state, folder)
         is_whole = {"progress", "options", "files"} <= state.keys()
         # Format 1 allows a file without a checksum.
         if is_whole and state.get("checksum") in (None, _checksum(state)):
-            return state
+            return upgraded_checkpoint(state, folder)
     raise DamagedCheckpointError(f"{path} is damaged.")
 
 
@@ -191,7 +200,7 @@ def _checksum(state: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps([state["progress"], state["files"]]).encode())
 
 
-def _fingerprint(path: Path) -> list[int]:
+def _checksum_of(path: Path) -> list[int]:
     """[size, CRC-32 of both ends]."""
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -16,7 +16,8 @@ from omni_rl import __version__
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import locked_run_folder, write_atomically
 from omni_rl.core.options import Options
-from omni_rl.engine.storage.checkpoints import FORMAT_VERSION, Checkpoints, refuse_newer_format
+from omni_rl.engine.storage.checkpoints import Checkpoints
+from omni_rl.engine.upgrade import FORMAT_VERSION, KEPT, refuse_newer_format, upgraded_config
 
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model", "samples")
 _PACKAGES = (
@@ -43,11 +44,10 @@ def lock_run_dir(folder: Path, options: Options) -> Iterator[str]:
                     f"{folder} has a {present[0]} that is not from a training run. "
                     "Give another run.dir."
                 )
-            # A run that failed before its first step may start again with other options.
-            if Checkpoints(folder).steps() or has_content(folder / "metrics.jsonl"):
+            if has_begun(folder):
                 refuse_changes(folder, "a run", saved := config, options)
         run_id = str(saved.get("id") or secrets.token_hex(8))
-        _write_config(folder, options, id=run_id)
+        _write_config(folder, options, id=run_id, **{KEPT: saved[KEPT]} if KEPT in saved else {})
         yield run_id
 
 
@@ -76,6 +76,11 @@ def refuse_changes(folder: Path, what: str, saved: Mapping[str, Any], options: O
         )
 
 
+def has_begun(run: Path) -> bool:
+    """A run that failed before its first step may start again with other options."""
+    return bool(Checkpoints(run).steps()) or has_content(run / "metrics.jsonl")
+
+
 def has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
@@ -85,7 +90,7 @@ def package_versions() -> dict[str, str]:
     return {"omni_rl": __version__} | {found.name: found.version for found in installed}
 
 
-def _write_config(folder: Path, options: Options, **header: str) -> None:
+def _write_config(folder: Path, options: Options, **header: Any) -> None:
     config = {"format_version": FORMAT_VERSION, **header, "versions": package_versions()}
     config |= options.model_dump(mode="json")
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
@@ -100,8 +105,8 @@ def read_config(folder: Path, section: str) -> dict[str, Any] | None:
         return None
     if not isinstance(config, dict):
         return None
-    refuse_newer_format(folder, config.get("format_version"))
-    return config if {"format_version", section} <= config.keys() else None
+    refuse_newer_format(config, folder)
+    return upgraded_config(config, folder) if {"format_version", section} <= config.keys() else None
 
 
 def changes(saved: Mapping[str, Any], options: Options, prefix: str = "") -> Iterator[str]:

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omni_rl.core.errors import StoppedError
+from omni_rl.core.errors import BadRowError, StoppedError
 from omni_rl.engine.storage.checkpoints import LEARNER_FOLDER, Checkpoints, CheckpointState
 from omni_rl.engine.storage.run_logger import RunLogger, Validation, flush_logs, log_sizes
 from omni_rl.engine.train.options import RunOptions
-from omni_rl.engine.train.sources import BatchSource
+from omni_rl.engine.train.sources import Batch, BatchSource
 from omni_rl.engine.train.updates import Updater
+from omni_rl.models.probe import probe_example
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -34,6 +35,8 @@ class Checkpointer:
     source: BatchSource
     updater: Updater
     model: Model
+    inputs: Mapping[str, str]  # as in `CheckpointState`
+    dtype: str  # what the learner computes in
     finished: CheckpointState = field(default_factory=CheckpointState)
     _saved: CheckpointState = field(default_factory=CheckpointState)
     _updating: bool = False
@@ -44,19 +47,27 @@ class Checkpointer:
         self.updater.learner.load(folder / LEARNER_FOLDER)
         self.updater.algo.restore(state.algo)
         self.finished = self._saved = state
+        if not state.unlogged:
+            self._prune()  # the run may have been killed before it had moved the link `best`
         log.info("Resuming after step %d.", state.step)
 
     def begin_update(self) -> None:
         """Until `trained`, the weights may be partly updated, and are never saved."""
         self._updating = True
 
-    def trained(self, step: int, bad_steps: int, metrics: Mapping[str, float]) -> None:
+    def trained(
+        self, step: int, batch: Batch, bad_steps: int, metrics: Mapping[str, float]
+    ) -> None:
+        named = filter(None, map(self.model.language_of, {each.prompt for each in batch.examples}))
         self.finished = CheckpointState(
             step=step,
             bad_steps=bad_steps,
             algo=deepcopy(self.updater.algo.state()),
             log_sizes=log_sizes(self.folder),
             unlogged=metrics,
+            inputs=self.inputs,
+            dtype=self.dtype,
+            languages=sorted({*self.finished.languages, *named}),
             **self.source.state(),
         )
         self._updating = False
@@ -68,7 +79,7 @@ class Checkpointer:
             self.finished, unlogged={}, log_sizes=sizes, score=score, ranked_by=ranked_by
         )
         # A step that was saved before its validation gets its score now.
-        if save or self.finished.step == self._saved.step:
+        if save or self.finished.step == self._saved.step or self._is_new_best():
             self._save()
 
     @contextmanager
@@ -91,14 +102,31 @@ class Checkpointer:
                     logger.step(self.finished.step, self.finished.unlogged, Validation({}))
             raise
 
+    def _is_new_best(self) -> bool:
+        if not self.options.keep_best or (score := self.finished.score) is None:
+            return False
+        best = Checkpoints(self.folder).best_score(self.finished.ranked_by)
+        return best is None or score > best
+
     def _save(self) -> None:
-        checkpoints = Checkpoints(self.folder)
-        state = replace(self.finished, base=self.model.files.fingerprint())
+        checkpoints, learner = Checkpoints(self.folder), self.updater.learner
         flush_logs(self.folder)
-        if state.step == self._saved.step:
-            checkpoints.amend(state)
+        if self.finished.step == self._saved.step:
+            checkpoints.amend(self.finished)
         else:
-            checkpoints.save(state, self.config, self.updater.learner.save, self.source.save)
+            self.finished = replace(self.finished, probe=self._probe())
+            checkpoints.save(self.finished, self.config, learner.save, self.source.save)
         self._saved = self.finished
-        if not state.unlogged:
-            checkpoints.prune(self.options.keep_last, self.options.keep_best)
+        if not self.finished.unlogged:
+            self._prune()
+
+    def _probe(self) -> list[float]:
+        try:
+            example = probe_example(self.model)
+        except BadRowError as error:
+            log.warning("This model cannot take the example that checks its exports: %s", error)
+            return []
+        return self.updater.learner.logprobs([example])[0].tolist()
+
+    def _prune(self) -> None:
+        Checkpoints(self.folder).prune(self.options.keep_last, self.options.keep_best)

@@ -57,7 +57,7 @@ class Trainer:
             updates = self.source.while_training(step, lambda: self._learn(step, batch, metrics))
         fault = "the gradient was not finite." if updates["updates/skipped"] else batch.failure
         self.checkpointer.trained(
-            step, bad_steps if fault else 0, {**updates, **batch.metrics, **metrics}
+            step, batch, bad_steps if fault else 0, {**updates, **batch.metrics, **metrics}
         )
         if fault:
             log.warning("Step %d skipped an update: %s", step, fault)

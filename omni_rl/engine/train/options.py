@@ -20,11 +20,11 @@ class RunOptions(Options):
     seed: NonNegativeInt = 0
     """Seeds the order of the data, sampling, and new adapters."""
     save_every: NonNegativeInt = 50
-    """Steps between checkpoints; 0 saves at the end only."""
+    """Steps between checkpoints; 0 saves only the last step and each new best."""
     keep_last: PositiveInt = 2
     """The newest checkpoints to keep."""
     keep_best: NonNegativeInt = 1
-    """Further checkpoints to keep, by `best_metric`. Only steps that are saved can be kept."""
+    """Further checkpoints to keep, by `best_metric`. Above 0, every new best is saved."""
     best_metric: str | None = None
     """What ranks checkpoints: a chosen metric, `loss`, `reward/mean` or `reward/NAME`. By default
     the first metric; for SFT, DPO and MPO, `loss` takes the place of `accuracy`."""
@@ -33,10 +33,12 @@ class RunOptions(Options):
     eval_at_start: bool = True
     """Validate before the first step too."""
     export: bool = True
-    """Write RUN/model/ at the end."""
+    """Write RUN/model/ at the end, and with LoRA, RUN/adapter/."""
     preflight_tolerance: PositiveFloat | None = None
-    """The largest mean gap per token between the sampler's and the learner's log-probabilities.
-    By default it follows the dtype."""
+    """The largest mean gap per token between the learner's log-probabilities and the sampler's, or
+    the export's. By default it follows the dtype."""
+    text_only: bool = False
+    """Train a model that listens on rows that have no media. Otherwise they are refused."""
     max_bad_steps: PositiveInt = 3
     """Stop after this many steps in a row with no usable episode or a non-finite gradient."""
     sweep: str | None = None
@@ -45,7 +47,7 @@ class RunOptions(Options):
     free_on_resume = frozenset(
         {"dir", "steps", "epochs", "save_every", "keep_last", "keep_best", "eval_every"}
         | {"eval_at_start", "export", "preflight_tolerance", "max_bad_steps", "sweep"}
-        | {"best_metric"}
+        | {"best_metric", "text_only"}
     )
 
     def last_step(self, rows: int, prompts_per_step: int) -> int:

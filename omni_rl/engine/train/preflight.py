@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,14 +13,28 @@ from numpy.typing import NDArray
 
 from omni_rl.core.errors import BadRowError, PreflightError
 from omni_rl.core.protocols import Workers
-from omni_rl.core.types import Floats, Prompt, SamplingParams, Turn, turn_example
+from omni_rl.core.types import (
+    SAMPLE_RATE,
+    Floats,
+    Media,
+    Prompt,
+    SamplingParams,
+    Turn,
+    Waveform,
+    turn_example,
+)
 from omni_rl.engine.dataset.loader import TaskLoader, TokenizedTask
 from omni_rl.engine.rollout.episodes import together
+from omni_rl.media.audio import load_audio
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
 
 log = logging.getLogger(__name__)
+
+# Nats a token, by dtype. In bf16, engines differ by about 0.05 on trained weights, which is far
+# more than on random ones. The mean over a few one-word replies can be twice that.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
 
 _PROMPTS = 4
 _ROWS_SEARCHED = 256  # for prompts with sound, in data that has some without
@@ -28,32 +42,26 @@ _TOKENS = 16
 _UNCHANGED = 1e-6  # nats; a smaller difference is rounding
 _LEAST_SLOPE = 0.25  # see `_hearing_slope`; rounding in the learner pulls it below 1
 _FAINT = 0.2  # a share of the tolerance; a smaller effect of silence may be only rounding
+_NEARER = 0.6  # a sampler is this much nearer the learner on its own clip than on another's
 
 
 async def preflight(
     loader: TaskLoader, workers: Workers, temperature: float, tolerance: float
 ) -> None:
     """Raise `PreflightError` unless the weights, which must be published already, pass."""
-    model = loader.rows.model
     if prompts := _probe_prompts(loader):
-        if "audio" in model.placeholders and not any(map(model.hears, prompts)):
-            log.warning(
-                "None of the first training rows has sound. `check` shows what a row holds."
-            )
-        _judge(await _probe(model, workers, prompts, temperature), tolerance)
+        _judge(await _probe(loader.rows.model, workers, prompts, temperature), tolerance)
+
+
+def computes_in(model: Model, remote: bool = False) -> str:
+    """The name of the workers' dtype."""
+    if remote and model.options.dtype == "auto":  # the workers may have GPUs that the driver lacks
+        return "float32" if model.options.device == "cpu" else "bfloat16"
+    return str(model.dtype).removeprefix("torch.")
 
 
 def default_tolerance(model: Model, remote: bool = False) -> float:
-    """Nats per token, between sampler and learner.
-
-    In bf16, engines differ by about 0.05 on trained weights, which is far more than
-    on random ones. The mean over a few one-word replies can be twice that.
-    """
-    if remote and model.options.dtype == "auto":  # the workers may have GPUs that the driver lacks
-        in_fp32 = model.options.device == "cpu"
-    else:
-        in_fp32 = model.dtype.itemsize == 4
-    return 1e-3 if in_fp32 else 0.15
+    return TOLERANCES[computes_in(model, remote)]
 
 
 def _probe_prompts(loader: TaskLoader) -> list[Prompt]:
@@ -86,6 +94,7 @@ class _Probe:
     again: Floats  # `heard` computed again, to measure noise
     silent: Floats  # the learner's, in silence
     same_replies: bool  # silence changed nothing at all in the sampler
+    swapped: Floats | None = None  # the learner's, given another row's sound
 
     @property
     def gap(self) -> float:
@@ -127,8 +136,23 @@ async def _probe(
         heard=heard,
         again=learner_logprobs(replies, prompts) if has_sound else heard,
         silent=learner_logprobs(replies, silent_prompts) if has_sound else heard,
+        swapped=learner_logprobs(replies, _swapped(prompts)) if has_sound else None,
         same_replies=all(map(_same, turns, silent_turns)),
     )
+
+
+def _swapped(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Each clip has the next one's sound, cut or repeated to its own length."""
+    spans = (span for prompt in prompts for span in prompt.spans if span.media.kind == "audio")
+    sounds = {span.media: load_audio(span.media) for span in spans}
+    others = {
+        media: Media(Waveform(np.resize(other, len(sounds[media])), SAMPLE_RATE))
+        for media, other in zip(sounds, islice(cycle(sounds.values()), 1, None), strict=False)
+    }
+    return [
+        replace(p, spans=tuple(replace(s, media=others.get(s.media, s.media)) for s in p.spans))
+        for p in prompts
+    ]
 
 
 def _after(prompt: Prompt, turn: Turn) -> Turn:
@@ -159,9 +183,27 @@ def _judge(probe: _Probe, tolerance: float) -> None:
         if effect.mean() > max(_FAINT * tolerance, 2 * rounding):
             raise _deaf("sampler", f"show {slope:.0%} of silence's effect on the learner's")
         log.warning("Preflight: the audio matters too little to tell whether the sampler hears it.")
+    if probe.swapped is not None and _hears_another_clip(probe, probe.swapped):
+        raise PreflightError(
+            "Preflight: the sampler does not hear each row's own clip. Its log-probabilities are "
+            "about as near the learner's for another row's clip."
+        )
     moves = f"silencing the audio moves them by {effect.mean():.2g}"
     report = moves if has_sound else "no sound to listen to"
     log.info("Preflight passed: sampler and learner agree to %.2g nats a token; %s.", gap, report)
+
+
+def _hears_another_clip(probe: _Probe, swapped: Floats) -> bool:
+    """In bf16, the tolerance can be more than the difference between two clips."""
+
+    def apart(one: Floats, other: Floats, tokens: NDArray[np.bool_] = probe.with_sound) -> float:
+        return float(np.abs(one - other)[tokens].mean())
+
+    # Any two clips are the same in silence, so the gap there is rounding alone.
+    rounding = apart(probe.sampled, probe.silent, ~probe.with_sound)
+    can_tell = apart(probe.heard, swapped) > max(3 * rounding, 100 * _UNCHANGED)
+    own, other = (apart(probe.sampled, each) for each in (probe.heard, swapped))
+    return can_tell and own > max(_NEARER * other, 3 * rounding)
 
 
 def _hearing_slope(probe: _Probe) -> float:

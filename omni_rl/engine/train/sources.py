@@ -108,12 +108,6 @@ class _LoaderSource:
 
     def restore(self, state: Mapping[str, Any], folder: Path) -> None:
         self.require_same_data(state)
-        if not state["data_digest"]:
-            log.warning(
-                "This checkpoint is of format 1, so a change of the data cannot be seen. Columns "
-                "for time ranges, system prompts, earlier turns and tools are now read. If the "
-                "data has any, data.ignore_columns=[...] keeps the rows as they were."
-            )
         self.loader.place = state["position"], state["skipped_rows"]
 
     def _data_metrics(self) -> dict[str, float]:

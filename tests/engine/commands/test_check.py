@@ -88,7 +88,8 @@ def test_check_lists_unread_columns_and_shows_a_row(tmp_path, capsys):
     ],
 )
 def test_a_doubtful_read_is_not_called_in_order(tmp_path, capsys, reader, row, warning):
-    out = checked(tmp_path, capsys, reader, [row], "reward=[format]")  # it needs no gold answer
+    words = ("reward=[format]", "run.text_only=true")  # this reward needs no gold answer
+    out = checked(tmp_path, capsys, reader, [row], *words)
     assert warning in out.partition("Warning: ")[2] and "in order" not in out
 
 

@@ -66,19 +66,20 @@ def test_a_stopped_evaluation_resumes(evaluate, server, tmp_path, capsys):
     assert evaluate() == 0
     assert (len(server.requests), results(tmp_path / "out")[0]["correct"]) == (12 - 5, 6)
 
-    write_clip(tmp_path / "0.wav", 100)  # an edited row is asked again
+    write_clip(tmp_path / "0.wav", 100)  # it has finished, so every row is asked again
     assert evaluate() == 0
-    assert (len(server.requests), results(tmp_path / "out")[0]["correct"]) == (7 + 2, 5)
+    assert (len(server.requests), results(tmp_path / "out")[0]["correct"]) == (7 + 12, 5)
 
 
 def test_cached_replies_are_judged_anew(evaluate, server, tmp_path):
-    server.respond = listen
-    assert evaluate() == 0
+    server.respond = lambda body: 500 if "Question 1?" in str(body) else listen(body)
+    assert evaluate() == 1
+    server.respond, server.requests = listen, []
     file = tmp_path / "q.jsonl"
     file.write_text(file.read_text().replace('"answer": "low"', '"answer": "high"'))
     assert evaluate("metric=[accuracy,format]") == 0
     summary, _ = results(tmp_path / "out")
-    assert (len(server.requests), summary["correct"], summary["chance"]) == (12, 4, 0.5)
+    assert (len(server.requests), summary["correct"], summary["chance"]) == (2, 4, 0.5)
     assert summary["scores"]["format"]["value"] == 0.75
 
 

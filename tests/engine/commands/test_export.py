@@ -55,7 +55,9 @@ def test_stock_transformers_gives_the_trained_model_s_logprobs(run):
 def test_the_layout_is_the_base_model_s_and_the_talker_is_untouched(run):
     model, folder, _, _ = run
     names = [{path.name for path in each.iterdir()} for each in (model.folder, folder / "model")]
-    assert names[1] - names[0] == {"omni_rl_export.json"} and names[0] < names[1]
+    assert (
+        names[1] - names[0] == {"omni_rl_export.json", "trained_rows.npz"} and names[0] < names[1]
+    )
     files = TensorFiles(folder / "model")
     assert files.shapes == model.files.shapes
     speech = [name for name in files if not name.startswith("thinker.")]

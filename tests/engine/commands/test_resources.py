@@ -260,3 +260,17 @@ def test_megatrons_estimate_follows_the_layout():
         "optimizer": 12 * optimized,
         "reference": 2 * held,
     }
+
+
+@pytest.mark.parametrize(("device", "on_card"), [("auto", True), ("cpu", False)])
+def test_a_teacher_is_counted_where_it_is_held(tiny, device, on_card):
+    model = tiny("qwen2_5_omni")
+    given = ["data=sounds", f"model.path={model.folder}", "algo.group_size=4"]
+    teacher = ["algo=distill", f"algo.teacher.path={model.folder}", f"algo.teacher.device={device}"]
+    alone, taught = (
+        Estimate.of_model(compose("train", [*given, *more]), model, on_gpu=True)
+        for more in (["algo.kl_coef=0"], teacher)
+    )
+    count = sum(each.numel() for each in model.empty_module().parameters())
+    assert taught.peak - alone.peak == pytest.approx(2 * count * on_card)
+    assert taught.host.get("teacher", 0) == 4 * count * (not on_card)

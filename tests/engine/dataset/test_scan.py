@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from omni_rl.core.errors import BadRowError, OmniError
+from omni_rl.data.asr.options import AsrOptions
 from omni_rl.data.mcq import McqOptions
 from omni_rl.engine.dataset import chunks, scan
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
@@ -128,3 +129,14 @@ def test_a_side_job_runs_in_the_parent_only_while_workers_do(table):
 def test_a_worker_that_is_killed_gives_an_error(table):
     with pytest.raises(OmniError, match="a worker process was killed"):
         list(chunks.map_chunks(lambda rows: os._exit(9), 10, "Scanning", may_fork=True))
+
+
+def test_a_transcript_in_a_file_of_its_own_is_read_at_every_start(table, tmp_path):
+    rows = [{"id": n, "audio": "0.wav", "text_filepath": f"{n == 7}.txt"} for n in range(150)]
+    data = AsrOptions(path=write_jsonl(tmp_path / "speech.jsonl", rows), validation_size=0)
+    (tmp_path / "False.txt").write_text("one")
+    digests = set()
+    for text in ("two", "ten"):
+        (tmp_path / "True.txt").write_text(text)
+        digests.add(open_splits(data).digest)
+    assert len(digests) == 2

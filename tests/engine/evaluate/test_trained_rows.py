@@ -43,8 +43,12 @@ def stage(name, rows, *words, base=None):
     return name
 
 
+def data_of(words):
+    return compose("score", [*words, "predictions=unread.json"]).data
+
+
 def scored(model, words, keep_all=False):
-    data = compose("eval", words).data
+    data = data_of(words)
     split, tasks = select_rows(data, "auto", strict=True)
     tasks, notes = unseen_rows(data, tasks, trained_rows([model], data, split), keep_all)
     return [task.id for task in tasks], notes
@@ -88,6 +92,27 @@ def test_a_run_that_did_not_note_its_clips_is_still_known(record):
             scored(later, table("run", rows))
     else:
         assert len(scored(later, table("copy" if record == "keys" else "run", rows))[0]) == 7
+
+
+def test_the_same_question_about_another_episode_is_new():
+    def episodes(name, numbers):
+        row = {"q": "Who?", "a0": "Ann", "a1": "Bob", "answer_idx": 0}
+        rows = [row | {"vid_name": f"s01e0{n}_seg01_clip_00"} for n in numbers]
+        return ["data=long_tvqa", f"data.path={write_jsonl(Path(name), rows)}"]
+
+    data = data_of([*episodes("a.jsonl", [1]), "data.validation_size=0"])
+    Path("run").mkdir()
+    record_trained_rows(Path("run"), open_splits(data).trained, None)
+    assert scored("run", episodes("b.jsonl", [1, 2]))[0] == ["1"]
+
+
+def test_an_unscanned_training_table_is_not_read_for_its_validation_rows():
+    held = table("held", [question(100)])[1].replace("data.path", "data.validation_path")
+    run = stage("run", [question(n) for n in range(100)], "data.scan_rows=false", held)
+    data = compose("eval", ["data=mcq", "data.path=run.jsonl", held]).data
+    assert (
+        len(trained_rows([run], data, "validation")) < 100 < len(trained_rows([run], data, "all"))
+    )
 
 
 def test_a_damaged_record_is_named():

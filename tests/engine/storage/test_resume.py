@@ -8,16 +8,20 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import omni_rl
 from omni_rl import BadRowError
 from omni_rl.algos.grpo import Grpo
 from omni_rl.cli.main import main
 from omni_rl.engine.storage.checkpoints import Checkpoints
+from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_logger import Validation
 from omni_rl.engine.train import validator
 from omni_rl.engine.train.sources import RolloutSource
 from omni_rl.learners.torch_learner import TorchLearner
+from omni_rl.models.options import AutoModelOptions
+from omni_rl.models.tensor_files import TensorFiles
 from omni_rl.testing import FAMILIES
 from omni_rl.testing.cases import randomise
 from tests.support.runs import assert_same_run, at_step, lines, train, words
@@ -128,6 +132,37 @@ def test_the_last_and_the_best_checkpoints_are_kept(model, tmp_path, monkeypatch
     keep = ("run.keep_last=1", "run.keep_best=2", "run.save_every=1", "run.export=false")
     train(model, tmp_path, "algo=sft", "run.steps=6", *keep)
     assert Checkpoints(tmp_path).steps() == [2, 4, 6]
+
+
+def test_every_new_best_is_saved_and_linked(model, tmp_path, monkeypatch):
+    scores = iter([0.1, 0.9, 0.3, 0.8, 0.2, 0.95, 0.0])
+    monkeypatch.setattr(Validation, "score", lambda *_: ("loss", next(scores)))
+    more = ("algo=sft", "run.keep_last=1", "run.eval_every=1")
+    train(model, tmp_path, *more, "run.steps=4")
+    best = tmp_path / "checkpoints" / "best"
+    assert Checkpoints(tmp_path).steps() == [2, 4] and best.readlink() == Path("step_2")
+    exported = omni_rl.export(f"checkpoint={best}", f"to={tmp_path}/best")
+    assert (read_marker(exported)["step"], read_marker(tmp_path / "model")["step"]) == (2, 4)
+    train(model, tmp_path, *more, "run.steps=7")
+    assert Checkpoints(tmp_path).steps() == [6, 7] and best.readlink() == Path("step_6")
+
+
+@pytest.mark.parametrize("start", ["model", "adapter"])
+def test_a_run_outlives_the_extension_of_the_one_that_it_started_from(model, tmp_path, start):
+    sft, first = ("algo=sft", "learner.lora.rank=2", "optim.warmup_steps=0"), tmp_path / "first"
+    train(model, first, *sft, "run.steps=1")
+    later = (*sft, f"model.path={first / start}")
+    unbroken = train(model, tmp_path / "unbroken", *later, "run.steps=2", "run.eval_every=1")
+    second = train(model, tmp_path / "second", *later, "run.steps=1")
+    merged = dict(AutoModelOptions(path=str(second / "adapter")).build().files)
+
+    train(model, first, *sft, "run.steps=2")
+    assert [read_marker(first / f"model{end}")["step"] for end in ("", "-1", "-2")] == [2, 1, 2]
+    again = omni_rl.export(f"checkpoint={second}/checkpoints/step_1", f"to={tmp_path}/again")
+    assert TensorFiles(again).fingerprint() == TensorFiles(second / "model").fingerprint()
+    reopened = dict(AutoModelOptions(path=str(second / "adapter")).build().files)
+    torch.testing.assert_close(reopened, merged, rtol=0, atol=0)
+    assert_same_run(train(model, second, *later, "run.steps=2"), unbroken)
 
 
 @pytest.mark.parametrize(

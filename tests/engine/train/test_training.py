@@ -10,7 +10,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from omni_rl import Example, OptimOptions, Prompt, Splits
+from omni_rl import Example, OptimOptions, Prompt, Splits, Waveform
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.core.errors import PreflightError
@@ -19,11 +19,13 @@ from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.engine.train.preflight import _judge, _Probe, default_tolerance
 from omni_rl.engine.train.updates import learning_rate
 from omni_rl.learners.torch_learner import TorchLearner
+from omni_rl.media.audio import load_audio
 from omni_rl.models.omni import Omni
 from omni_rl.samplers.torch_sampler import TorchSampler
 from omni_rl.testing import FAMILIES, Stock
 from omni_rl.testing.cases import ask, clip
 from tests.support.runs import lines, train, words
+from tests.support.tables import tone, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("test_rewards")
 
@@ -49,7 +51,7 @@ def test_a_run_writes_its_files(run):
         assert line["reward/mean"] == line["reward/varied"] != line["accuracy"]
         assert ("val/silent_accuracy" in line) == ("val/accuracy" in line) == (line["step"] > 1)
     assert metrics[0]["kl"] == pytest.approx(0, abs=1e-9) and metrics[2]["kl"] > 1e-6
-    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 1
+    assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 2
     assert (folder / "model" / "config.json").is_file() and (folder / "report.html").is_file()
 
 
@@ -131,6 +133,37 @@ def test_the_preflight_stops_a_faulty_sampler(model, tmp_path, monkeypatch, caps
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_in_bf16_the_preflight_tells_whose_clip_the_sampler_hears(
+    tmp_path, monkeypatch, capsys, is_own
+):
+    """This model's two clips differ by far less than the tolerance."""
+    sample = TorchSampler.sample
+
+    def another(span):
+        samples = tone(2500, len(load_audio(span.media)) / 16_000)
+        return replace(span, media=replace(span.media, source=Waveform(samples, 16_000)))
+
+    async def misled(self, prompt, params):
+        given = replace(prompt, spans=tuple(map(another, prompt.spans)))
+        return replace(await sample(self, prompt if is_own else given, params), prompt=prompt)
+
+    monkeypatch.setattr(TorchSampler, "sample", misled)
+    given = ["model=tiny_omni", f"model.path={tmp_path}/base", "model.dtype=bfloat16", "algo=sft"]
+    given += ["data=sounds", "data.validation_size=0", "run.steps=1", "run.export=false"]
+    assert main([*given, f"run.dir={tmp_path}/run"]) == (0 if is_own else 1)
+    assert ("does not hear each row's own clip" in capsys.readouterr().err) != is_own
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_a_model_that_listens_is_not_trained_on_text_unasked(model, tmp_path, capsys, command):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Say it.", "completion": "It."}])
+    more = ("algo=sft", "data=chat", f"data.path={rows}", "data.validation_size=0", "run.steps=1")
+    given = [command, *words(model, tmp_path / "run", *more, "run.export=false")]
+    assert main(given) == 2 and "no training row has a clip" in capsys.readouterr().err
+    assert main([*given, "run.text_only=true"]) == 0
+
+
 @pytest.mark.parametrize("hears", [True, False])
 def test_rounding_does_not_pass_for_hearing(model, tmp_path, monkeypatch, capsys, hears):
     sample, rounding = TorchSampler.sample, np.random.default_rng(0)
@@ -147,7 +180,7 @@ def test_rounding_does_not_pass_for_hearing(model, tmp_path, monkeypatch, capsys
     assert ("of silence's effect on the learner's" in said) != hears and "too little" not in said
 
 
-def test_an_effect_of_audio_that_rounding_hides_is_a_warning(model, tmp_path, monkeypatch, capsys):
+def test_a_wide_tolerance_lets_no_deaf_sampler_pass(model, tmp_path, monkeypatch, capsys):
     sample = TorchSampler.sample
 
     async def faint(self, prompt, params):
@@ -157,8 +190,8 @@ def test_an_effect_of_audio_that_rounding_hides_is_a_warning(model, tmp_path, mo
 
     monkeypatch.setattr(TorchSampler, "sample", faint)
     more = ("run.preflight_tolerance=99", "data.validation_size=0", "run.export=false")
-    train(model, tmp_path, "algo=sft", "run.steps=1", *more)
-    assert "too little to tell whether the sampler hears" in capsys.readouterr().err
+    train(model, tmp_path, "algo=sft", "run.steps=1", *more, status=1)
+    assert "the sampler does not hear each row's own clip" in capsys.readouterr().err
 
 
 def test_the_rounding_of_a_bf16_learner_does_not_pass_for_a_deaf_sampler(caplog):
