@@ -65,7 +65,6 @@ from omni_rl.core.types import (
     Waveform,
 )
 from omni_rl.models.options import ModelOptions
-from omni_rl.moved import forward_old_paths
 from omni_rl.scoring.answers import ParsedReply, parse_reply
 
 if TYPE_CHECKING:
@@ -80,7 +79,6 @@ else:
 
 
 __version__ = "0.1.0"
-forward_old_paths()
 
 __all__ = [
     "Algo",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import (
@@ -33,7 +32,6 @@ from omni_rl.core.protocols import (
     RunInfo,
 )
 from omni_rl.core.types import Splits, Task
-from omni_rl.moved import moved_name
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -259,7 +257,3 @@ class LoraOptions(Options):
 class LoggerOptions(PluginOptions):
     @abstractmethod
     def build(self, run: RunInfo) -> Logger: ...
-
-
-if not TYPE_CHECKING:
-    __getattr__ = partial(moved_name, __name__)  # the model and back-end options were once here

@@ -12,7 +12,7 @@ from omni_rl.core.options import EnvOptions
 from omni_rl.core.protocols import Env, Policy
 from omni_rl.core.types import Media, Message, Task, Trajectory
 from omni_rl.media.audio import audio_seconds
-from omni_rl.scoring.answers import is_correct, tagged_span, without_thinking
+from omni_rl.scoring.answers import is_correct, parse_reply, tagged_span
 
 _RANGE = re.compile(r"(?:(\d{1,4}):)?\s*(\d+(?:\.\d+)?)\s*-\s*(\d+(?:\.\d+)?)")
 
@@ -77,4 +77,4 @@ class ListenAgain:
 
 
 def _request(reply: Message) -> str | None:
-    return tagged_span(without_thinking(reply.text), "listen")
+    return tagged_span(parse_reply(reply.text).text, "listen")

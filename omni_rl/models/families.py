@@ -11,13 +11,9 @@ from omni_rl.models.base import Model
 _OWN_PACKAGE = "omni-rl"
 
 
-def family_names() -> set[str]:
-    return {entry.name for entry in _entry_points()}
-
-
 def find_family(model_type: str) -> type[Model] | None:
     """The family registered for `model_type`. A third-party plugin overrides a built-in one."""
-    entries = [entry for entry in _entry_points() if entry.name == model_type]
+    entries = list(metadata.entry_points(group="omni_rl.family", name=model_type))
     entries = [entry for entry in entries if _package(entry) != _OWN_PACKAGE] or entries
     if not entries:
         return None
@@ -38,10 +34,6 @@ def find_family(model_type: str) -> type[Model] | None:
             f"{entries[0].value}: {type(error).__name__}: {error}\nFix or uninstall that package."
         ) from error
     return family
-
-
-def _entry_points() -> metadata.EntryPoints:
-    return metadata.entry_points(group="omni_rl.family")
 
 
 def _package(entry: metadata.EntryPoint) -> str:

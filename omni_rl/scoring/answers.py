@@ -86,10 +86,6 @@ def parse_reply(response: str) -> ParsedReply:
     return ParsedReply((before + after).strip(), thought + unfinished, not reopened)
 
 
-def without_thinking(response: str) -> str:
-    return parse_reply(response).text
-
-
 def tagged_reply(answer: str, reasoning: str = "") -> str:
     """The reply that gives `answer` in the form that the rewards ask for."""
     thought = f"<think>{reasoning}</think>" if reasoning else ""

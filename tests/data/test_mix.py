@@ -11,7 +11,6 @@ from omni_rl import UserError
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.config.validation import restore
-from omni_rl.data.sounds import SoundsOptions
 from omni_rl.engine.dataset.order import RowOrder, Share
 from omni_rl.engine.dataset.splits import open_splits
 from tests.support.runs import assert_same_run, at_step, lines
@@ -141,10 +140,3 @@ def test_the_system_prompt_and_template_variables_reach_rows_without_their_own()
         ("Listen, then answer.", False),
         ("Own.", True),
     ]
-
-
-def test_a_plugins_own_key_named_system_keeps_its_meaning():
-    class Recorded(SoundsOptions):
-        system: str = "stereo"
-
-    assert open_splits(Recorded(rows=8)).train[0].messages[0].role == "user"

@@ -313,9 +313,6 @@ class SamplingRunOptions(Options):
     """Seeds sampling."""
 
 
-PairsRunOptions = SamplingRunOptions
-
-
 class AskingOptions(Options):
     """For the commands that ask a model, and have no run folder."""
 

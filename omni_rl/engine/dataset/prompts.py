@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import mapped
@@ -11,7 +10,7 @@ from omni_rl.core.types import Message, Task, altered
 
 
 def with_prompt_settings(data: DataOptions, tasks: Sequence[Task]) -> Sequence[Task]:
-    system, variables = _setting(data, "system"), _setting(data, "chat_template_kwargs") or {}
+    system, variables = data.system, data.chat_template_kwargs
 
     def apply(task: Task) -> Task:
         messages = task.messages
@@ -20,9 +19,3 @@ def with_prompt_settings(data: DataOptions, tasks: Sequence[Task]) -> Sequence[T
         return altered(task, messages=messages, template={**variables, **task.template})
 
     return mapped(apply, tasks) if system or variables else tasks
-
-
-def _setting(data: DataOptions, name: str) -> Any:
-    """None if a plugin has declared a key of this name itself, and so gives it its meaning."""
-    owner = next(cls for cls in type(data).__mro__ if name in vars(cls).get("__annotations__", ()))
-    return getattr(data, name) if owner is DataOptions else None
