@@ -113,10 +113,10 @@ class Grpo(Algo):
         return reward
 
     def _kl_sum(self, example: Example) -> float:
-        assert example.reference_logprobs is not None and example.old_logprobs is not None
         # k1, whatever the estimator: k2 and k3 would also punish a reply for being rarer than
         # under the reference, and so make it rarer still.
-        return float((example.old_logprobs.astype(np.float64) - example.reference_logprobs).sum())
+        old, reference = example.columns["old"], example.columns["reference"]
+        return float((old.astype(np.float64) - reference).sum())
 
 
 def group_advantages(rewards: Sequence[float], baseline: Baseline, normalize: bool) -> Floats:

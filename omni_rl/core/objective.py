@@ -54,12 +54,20 @@ class LossInput:
     logprobs: Tensor  # [N], fp32, with gradient
     sequence: Tensor  # [N], the sequence that each target belongs to
     lengths: Tensor  # [S], targets per sequence
-    old_logprobs: Tensor  # [N], before this step's updates; `logprobs.detach()` in the first
     advantages: Tensor | None = None  # [N]
     sampler_logprobs: Tensor | None = None  # [N]
-    reference_logprobs: Tensor | None = None  # [N]
     entropy: Tensor | None = None  # [N], nats, with gradient
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [N] each: `Example.columns`
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """[N], before this step's updates. In a step's only update, these are `logprobs`."""
+        return self.columns.get("old", self.logprobs.detach())
+
+    @property
+    def reference_logprobs(self) -> Tensor | None:
+        """[N]."""
+        return self.columns.get("reference")
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """[N] to [S]."""

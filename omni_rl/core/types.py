@@ -301,19 +301,16 @@ class Example:
     chosen: bool | None = None  # set in pairs; the chosen example comes just before the rejected
     advantages: Floats | None = None
     sampler_logprobs: Floats | None = None
-    old_logprobs: Floats | None = None  # the learner's, before this step's updates
-    reference_logprobs: Floats | None = None
-    columns: Mapping[str, Floats] = field(default_factory=dict)  # any others, by name
+    # By name: `old` is the learner's before this step's updates, and `reference` the reference's.
+    columns: Mapping[str, Floats] = field(default_factory=dict)
     routes: Routes | None = None  # the policy replays them, and the reference does not
 
     def with_column(self, name: str, values: Floats) -> Example:
-        """`old` and `reference` also fill the fields of those names."""
         if len(values) != self.target_count:
             raise ValueError(
                 f"The column {name} has {len(values)} values for {self.target_count} targets."
             )
-        own: dict[str, Any] = {f"{name}_logprobs": values} if name in ("old", "reference") else {}
-        return replace(self, columns={**self.columns, name: values}, **own)
+        return replace(self, columns={**self.columns, name: values})
 
     @cached_property
     def target_count(self) -> int:

@@ -58,16 +58,13 @@ def loss_input(examples: Sequence[Example], scores: Scores) -> LossInput:
         return torch.from_numpy(np.concatenate(present, dtype=np.float32)).to(device)
 
     lengths = torch.tensor([example.target_count for example in examples])
-    old = column([example.old_logprobs for example in examples])
     named = {name: column([e.columns.get(name) for e in examples]) for name in examples[0].columns}
     return LossInput(
         logprobs=scores.logprobs,
         sequence=torch.repeat_interleave(lengths).to(device),
         lengths=lengths.to(device),
-        old_logprobs=scores.logprobs.detach() if old is None else old,
         advantages=column([example.advantages for example in examples]),
         sampler_logprobs=column([example.sampler_logprobs for example in examples]),
-        reference_logprobs=column([example.reference_logprobs for example in examples]),
         entropy=scores.entropy,
         columns={name: values for name, values in named.items() if values is not None},
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import pytest
 import torch
@@ -27,11 +26,10 @@ def random_input(
         logprobs=logprobs.clone().requires_grad_(),
         sequence=sequence,
         lengths=counts,
-        old_logprobs=logprobs + 0.6 * noise[1],
         advantages=noise[2][sequence],
         sampler_logprobs=logprobs + 0.6 * noise[1] + 0.5 * noise[3],
-        reference_logprobs=logprobs + 0.5 * noise[4],
         entropy=noise[5].abs().requires_grad_(),
+        columns={"old": logprobs + 0.6 * noise[1], "reference": logprobs + 0.5 * noise[4]},
     )
 
 
@@ -54,7 +52,8 @@ class LossContract:
         lengths = [3, 1, 8, 2, 5, 13]
         named = enumerate(sorted(loss.needs - {"entropy"}), start=1)
         columns = {name: random_input(lengths, seed).old_logprobs for seed, name in named}
-        return replace(random_input(lengths), columns=columns)
+        batch = random_input(lengths)
+        return replace(batch, columns={**columns, **batch.columns})
 
     def test_micro_batches_add_up_to_the_batch(self, loss: Loss, batch: LossInput) -> None:
         whole = loss(batch)
@@ -68,9 +67,9 @@ class LossContract:
         assert gradients[0].any()
 
     def test_it_reads_only_the_columns_that_it_asks_for(self, loss: Loss, batch: LossInput) -> None:
-        optional = {"reference": "reference_logprobs", "entropy": "entropy"}
-        absent: dict[str, Any] = {optional[need]: None for need in optional.keys() - loss.needs}
-        assert loss(replace(batch, **absent)).total.isfinite()
+        columns = {name: each for name, each in batch.columns.items() if name in loss.needs}
+        entropy = batch.entropy if "entropy" in loss.needs else None
+        assert loss(replace(batch, columns=columns, entropy=entropy)).total.isfinite()
 
     def test_it_pickles_for_other_processes(self, loss: Loss, batch: LossInput) -> None:
         assert pickle.loads(pickle.dumps(loss))(batch).total == loss(batch).total

@@ -19,7 +19,7 @@ baselines = st.sampled_from(["mean", "leave_one_out"])
 def example(group, episode, reward, tokens=2, **columns):
     ids = (1,) * tokens
     return Example(
-        group, Prompt((0,)), Prompt(ids), (True,) * tokens, episode, 1.0, reward, **columns
+        group, Prompt((0,)), Prompt(ids), (True,) * tokens, episode, 1.0, reward, columns=columns
     )
 
 
@@ -78,7 +78,7 @@ def test_overlong_shaping_is_dapo_s(tokens, penalty):
 
 def test_kl_in_the_reward_leaves_the_loss():
     options = GrpoOptions(kl_in="reward", kl_coef=0.5, kl_estimator="k1")
-    columns = {"old_logprobs": np.array([-1.0, -2.0]), "reference_logprobs": np.array([-2.0, -2.5])}
+    columns = {"old": np.array([-1.0, -2.0]), "reference": np.array([-2.0, -2.5])}
     assert options.build().shaped_reward([example("a", 0, 1.0, **columns)]) == 1 - 0.5 * 1.5
     assert options.kl_in_loss.coef == 0 and options.needs == {"old", "reference"}
 
@@ -88,7 +88,7 @@ def test_kl_in_the_reward_has_the_gradient_of_the_kl_divergence(estimator):
     algo = GrpoOptions(kl_in="reward", kl_coef=1, kl_estimator=estimator).build()
     policy, reference = np.array([0.9, 0.08, 0.02]), np.array([0.2, 0.3, 0.5])
     rewards = [
-        algo.shaped_reward([example("a", 0, 0.0, 1, old_logprobs=own, reference_logprobs=theirs)])
+        algo.shaped_reward([example("a", 0, 0.0, 1, old=own, reference=theirs)])
         for own, theirs in zip(np.log(policy)[:, None], np.log(reference)[:, None], strict=True)
     ]
     reinforce = (policy * rewards) @ (np.eye(3) - policy)

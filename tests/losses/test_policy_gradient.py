@@ -114,7 +114,7 @@ def test_value_and_gradient_are_the_paper_s(objective, seed):
 
 def test_rloo_has_the_gradient_of_reinforce_on_whole_replies():
     batch = random_input(LENGTHS)
-    batch = replace(batch, old_logprobs=batch.logprobs.detach())
+    batch = replace(batch, columns={**batch.columns, "old": batch.logprobs.detach()})
     reinforce = sum(a * o[:, 0].sum() for a, o in replies(batch)) / len(LENGTHS)
     values = (mean_loss(loss_of("algo=rloo"), batch), -reinforce)
     torch.testing.assert_close(*(torch.autograd.grad(v, batch.logprobs) for v in values))
@@ -130,8 +130,8 @@ def expected_gradient(loss, logits):
     logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
     policy, expected = logits.log_softmax(0), 0
     for token in range(3):
-        columns = {"logprobs": policy[[token]], "reference_logprobs": REFERENCE[[token]]}
-        batch = replace(random_input([1]), advantages=torch.zeros(1), **columns)
+        batch = replace(random_input([1]), advantages=torch.zeros(1), logprobs=policy[[token]])
+        batch = replace(batch, columns={**batch.columns, "reference": REFERENCE[[token]]})
         expected += policy[token].exp().detach() * loss(batch).total
     return torch.autograd.grad(expected, logits)[0]
 
@@ -159,7 +159,8 @@ def test_in_expectation_the_kl_term_has_the_gradient_of_the_kl_divergence(option
 def test_the_direct_gradient_of_k3_pulls_harder_on_a_rarer_token_up_to_a_bound():
     log_ratios = torch.tensor([-30.0, -1.0, 0.0, 1.0, 2.5, 5.0, 30.0], dtype=torch.float64)
     batch = replace(random_input([7]), advantages=torch.zeros(7))
-    batch = replace(batch, reference_logprobs=batch.logprobs.detach() + log_ratios)
+    reference = batch.logprobs.detach() + log_ratios
+    batch = replace(batch, columns={**batch.columns, "reference": reference})
     loss = ClippedLossOptions(kl_gradient="direct").build(KlPenalty(1.0, "k3"))
     (slopes,) = torch.autograd.grad(loss(batch).total, batch.logprobs)
     torch.testing.assert_close(slopes[:5], 1 - log_ratios[:5].exp())

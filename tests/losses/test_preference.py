@@ -16,7 +16,9 @@ REFERENCE = [[-1, -1.5], [-0.5, -1, -1], [-0.1, -0.3, -0.5, -0.6], [-1.5]]
 def worked_batch():
     lengths = torch.tensor([len(reply) for reply in POLICY])
     new, reference = (torch.tensor([v for r in rows for v in r]) for rows in (POLICY, REFERENCE))
-    return LossInput(new, torch.repeat_interleave(lengths), lengths, new, None, None, reference)
+    return LossInput(
+        new, torch.repeat_interleave(lengths), lengths, columns={"reference": reference}
+    )
 
 
 def step(algo, options, batch):
@@ -58,7 +60,7 @@ def test_the_worked_example_s_metrics():
 
 def test_with_the_policy_equal_to_the_reference():
     batch = worked_batch()
-    batch = replace(batch, reference_logprobs=batch.logprobs)
+    batch = replace(batch, columns={"reference": batch.logprobs})
     metrics = step(MpoOptions().build(), MpoLossOptions(), batch)
     found = (metrics["preference_loss"], metrics["bco_loss"], metrics["accuracy"])
     assert found == pytest.approx((math.log(2), 2 * math.log(2), 0))

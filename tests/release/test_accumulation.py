@@ -31,8 +31,8 @@ def test_eight_uneven_answers_in_one_four_or_eight_passes_and_on_two_ranks(tiny,
     setup = LearnerSetup(model, _PROBE, needs_reference=False, seed=0)
     batch = examples_of(model, {"short": conversations(model)["short"]}, LENGTHS)
     for index, own in enumerate(TorchLearnerOptions().build(setup).logprobs(batch)):
-        names = ("old_logprobs", "sampler_logprobs", "reference_logprobs")
-        columns = {name: own + chance.normal(0, 0.1, len(own)) for name in names}
+        old, sampled, reference = (own + chance.normal(0, 0.1, len(own)) for _ in range(3))
+        columns = {"sampler_logprobs": sampled, "columns": {"old": old, "reference": reference}}
         pair = {"chosen": index % 2 == 0, "episode": index // 2} if is_paired else {}
         batch[index] = replace(batch[index], **columns, **pair)
 

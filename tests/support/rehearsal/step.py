@@ -135,8 +135,9 @@ def _prompts(model, load, count):
 
 
 def _examples(prompts, load, length):
-    names = ("advantages", "sampler_logprobs", "old_logprobs", "reference_logprobs")
-    columns = dict.fromkeys(names, np.zeros(length, np.float32))
+    zeros = np.zeros(length, np.float32)
+    named = {"old": zeros, "reference": zeros}
+    columns = {"advantages": zeros, "sampler_logprobs": zeros, "columns": named}
     reply, mask, is_paired = Prompt((0,) * length), (True,) * length, load.inseparable == 2
     return [
         Example(str(group), prompt, reply, mask, chosen=not n if is_paired else None, **columns)
