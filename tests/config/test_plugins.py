@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 from omni_rl import Message, Task, Trajectory, UserError
+from omni_rl.cli.main import main
 from omni_rl.config import compose
 from tests.support.packages import install_package
 
@@ -49,6 +50,16 @@ def test_a_yaml_named_like_its_entry_point_extends_it():
 def test_an_unusable_plugin_says_why(word, message):
     with pytest.raises(UserError, match=message):
         train("reward=length", word)
+
+
+def test_a_plugin_wins_over_a_built_in(monkeypatch, tmp_path, capsys):
+    entry_points = {"reward": {"wer": "own_wer:wer"}}
+    files = {"own_wer.py": "def wer(task, trajectory): return 0.25"}
+    install_package(monkeypatch, tmp_path, "own-wer", entry_points, files)
+    assert train("reward=wer").reward["wer"].build()(TASK, REPLY) == 0.25
+    assert main(["list", "reward"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "(from own-wer, in place of the built-in one)" in shown
 
 
 def test_a_clash_names_both_packages_and_breaks_only_its_own_name(monkeypatch, tmp_path):

@@ -30,9 +30,8 @@ def write_files(root, files):
 
 
 def install_examples(folder):
-    """Installs the packages in plugins/, and those of past releases, into `folder` alone."""
-    root = Path(__file__).parents[2]
-    examples = [*root.glob("plugins/omni-rl-*"), *root.glob("tests/plugins/released/omni-rl-*")]
+    """Installs the packages in plugins/ into `folder` alone."""
+    examples = Path(__file__).parents[2].glob("plugins/omni-rl-*")
     flags = ["--quiet", "--no-deps", "--no-build-isolation", "--target", folder]
     subprocess.run([sys.executable, "-m", "pip", "install", *flags, *examples], check=True)
     return folder

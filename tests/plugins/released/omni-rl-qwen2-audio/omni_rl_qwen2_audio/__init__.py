@@ -1,1 +1,0 @@
-"""The Qwen2-Audio model family for omni_rl."""
