@@ -31,6 +31,7 @@ from omni_rl.config.validation import validate
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.core.options import AlgoOptions, DataOptions
+from omni_rl.engine.upgrade import REMOVED_KEYS
 
 
 def compose(command: str, words: Sequence[str]) -> Any:
@@ -210,6 +211,8 @@ class Composition:
         def names(options: Iterator[Option]) -> list[str]:
             return [option.name for option in options]
 
+        if fix := REMOVED_KEYS.get(".".join(key)):
+            return fix
         known = self.known.values()
         if inside := names(o for o in known if o.key[: len(key)] == key):
             return f"Set one of: {', '.join(inside)}."

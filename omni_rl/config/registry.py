@@ -18,6 +18,7 @@ from omni_rl.config.function_reward import options_for_function
 from omni_rl.config.reward_files import is_file_choice, load_from_file
 from omni_rl.core import options
 from omni_rl.core.errors import UserError, did_you_mean
+from omni_rl.engine.upgrade import REMOVED_ATTRIBUTES
 from omni_rl.models.options import ModelOptions
 
 OURS = "omni-rl"
@@ -94,9 +95,10 @@ def load_plugin(group: str, name: str) -> type[options.PluginOptions]:
             return options_for_function(plugin)
         _check_class(plugin, BASES[entries[0].group.removeprefix("omni_rl.")])
     except (Exception, SystemExit) as error:
+        fixes = [f"\n{fix}" for old, fix in REMOVED_ATTRIBUTES.items() if old in str(error)]
         raise UserError(
             f"{group}={name}, from the package {packages}, failed to load {entries[0].value}: "
-            f"{type(error).__name__}: {error}"
+            f"{type(error).__name__}: {error}{''.join(fixes)}"
         ) from error
     return plugin
 

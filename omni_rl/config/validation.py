@@ -14,7 +14,7 @@ from omni_rl.config.schema import Key, Option, groups_of, options_of
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.data.mix import MixOptions, Source
 from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.upgrade import upgraded_config
+from omni_rl.engine.upgrade import upgraded_config, without_removed_keys
 
 Built = TypeVar("Built", bound=BaseModel)
 
@@ -23,7 +23,7 @@ def restore(saved: Mapping[str, Any]) -> TrainOptions:
     """The options behind `options.model_dump(mode="json")`, or behind a run's config.yaml."""
     if "format_version" in saved:
         saved = upgraded_config(saved, Path("config.yaml"))
-    return restore_part(TrainOptions, saved)
+    return restore_part(TrainOptions, without_removed_keys(saved))
 
 
 def restore_part(options: type[Built], saved: Mapping[str, Any]) -> Built:

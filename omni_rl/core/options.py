@@ -116,9 +116,6 @@ class EnvOptions(PluginOptions):
     # Whether an episode may depend on the row's gold answer or metadata. If it does, `eval` runs
     # the episode again when they change, instead of judging its cached reply anew.
     reads_gold: ClassVar[bool] = True
-    # Whether each episode asks for its one reply before it waits for anything. The sampler's
-    # batches, and so its rounding, are then the same in every run.
-    asks_at_once: ClassVar[bool] = False
 
     @abstractmethod
     def build(self) -> Env: ...

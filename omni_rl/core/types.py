@@ -226,7 +226,6 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int | None = None
     stop: tuple[str, ...] = ()  # texts that end a reply, and stay in it
-    keep_activations: bool = False  # for the learner, if the sampler shares its weights
 
 
 @dataclass(frozen=True, eq=False)

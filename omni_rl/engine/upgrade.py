@@ -23,6 +23,11 @@ FORMAT_VERSION = 2  # of run folders, checkpoints, exports and evaluations
 KEPT = "kept_defaults"  # in a config: the keys whose default has changed since the run began
 SAMPLED_WEIGHTS = "sampled weights"  # in a checkpoint's `inputs`; see `sampled_digest`
 
+# The keys that an earlier release had and this one lacks, and what to do about each.
+REMOVED_KEYS = {"sampler.activation_cache_gb": "The activation cache is gone. Leave the key out."}
+# Likewise, the attributes that a plugin's options class could set.
+REMOVED_ATTRIBUTES = {"asks_at_once": "The activation cache is gone. Delete `asks_at_once`."}
+
 Section = dict[str, Any]  # one part's stored options
 
 
@@ -90,9 +95,18 @@ _FIRST_DEFAULTS = [
 ]
 
 
+def without_removed_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a command's stored options, of any format."""
+    options = deepcopy(dict(options))
+    for group, name in (key.split(".") for key in REMOVED_KEYS):
+        if isinstance(section := options.get(group), dict):
+            section.pop(name, None)
+    return options
+
+
 def upgraded_config(config: Mapping[str, Any], source: Path) -> dict[str, Any]:
     """The content of a config.yaml, which a checkpoint holds too."""
-    config = deepcopy(dict(config))
+    config = without_removed_keys(config)
     # An evaluation keeps no default: it is of the model as it is today.
     if _version(config, source) in (None, FORMAT_VERSION) or "algo" not in config:
         return config
@@ -120,7 +134,7 @@ def upgraded_evaluation(summary: Mapping[str, Any], source: Path) -> dict[str, A
 def upgraded_checkpoint(state: Mapping[str, Any], source: Path) -> dict[str, Any]:
     """The content of a checkpoint.json."""
     if (version := _version(state, source)) == FORMAT_VERSION:
-        return dict(state)
+        return {**state, "options": without_removed_keys(state["options"])}
     progress = dict(state["progress"])
     progress["inputs"] = {SAMPLED_WEIGHTS: progress.pop("base")}
     options = upgraded_config({**state["options"], "format_version": version}, source)

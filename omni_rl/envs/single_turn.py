@@ -12,7 +12,6 @@ class SingleTurnOptions(EnvOptions):
     """The policy replies once to the task's messages."""
 
     reads_gold = False
-    asks_at_once = True
 
     def build(self) -> Env:
         return SingleTurn()

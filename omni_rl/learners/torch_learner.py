@@ -72,15 +72,10 @@ class TorchLearner:
         self.wake()
         totals = Totals.of(examples, loss)
         accumulator = LossAccumulator(loss, totals)
-        # With no advantage to outweigh it, the sampler's rounding would pass for a divergence from
-        # the reference, which Adam would scale up.
-        learns = any(e.advantages is None or e.advantages.any() for e in examples)
-        cache = self.network.activations if learns else None
         for indices in self._micro_batches(examples):
             batch = [examples[index] for index in indices]
-            packed = pack(self._model, batch, self.network.device, cache=cache)
+            packed = pack(self._model, batch, self.network.device)
             accumulator.add(batch, self.network(packed, "entropy" in loss.needs)).backward()
-        self.network.forget_activations()
         result = step_result(accumulator.sums, totals, self._optimizer.step(lr))
         if self._heap:
             self._heap.after_update()
@@ -103,7 +98,6 @@ class TorchLearner:
 
     def load(self, folder: Path) -> None:
         self.wake()
-        self.network.forget_activations()
         saved = saved_weights(folder, self._model)
         for name, view in self._master_views():
             view.copy_(saved[name])

@@ -1,8 +1,7 @@
-"""Faster linear layers: by oneDNN on AMD CPUs, where it beats MKL, or with their outputs given."""
+"""Linear layers by oneDNN on AMD CPUs, where it beats MKL."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -32,24 +31,13 @@ def route_to_onednn(module: nn.Module) -> None:
     for layer in module.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= LEAST_WEIGHTS:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
-            layer.by_onednn = True  # type: ignore[assignment]
-
-
-def linear_with_known_outputs(layer: nn.Linear, inputs: Tensor, outputs: Tensor) -> Tensor:
-    """Returns `outputs`, which equal `layer(inputs)`, with that call's backward pass."""
-    onednn = hasattr(layer, "by_onednn") and _is_large(layer, inputs)
-    return _Linear.apply(inputs, layer.weight, layer.bias, lambda: outputs, onednn)
-
-
-def _is_large(layer: nn.Linear, inputs: Tensor) -> bool:
-    return inputs.numel() * layer.out_features >= LEAST_PRODUCTS
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     operands = inputs, layer.weight, layer.bias
-    if not _is_large(layer, inputs):
+    if inputs.numel() * layer.out_features < LEAST_PRODUCTS:
         return nn.functional.linear(*operands)
-    return _Linear.apply(*operands, partial(_product, *operands), True)
+    return _Linear.apply(*operands)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,30 +52,18 @@ def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """A linear layer whose forward pass is `compute`. `onednn` says who does its backward pass."""
-
     @staticmethod
-    def forward(
-        context: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        compute: Callable[[], Tensor],
-        onednn: bool,
-    ) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        context.onednn = onednn
-        return compute()
+        return _product(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
-        of_inputs, of_weight, of_bias = context.needs_input_grad[:3]
+        of_inputs, of_weight, of_bias = context.needs_input_grad
         rows = gradient.flatten(0, -2)
-        gradients: list[Tensor | None] = [None, None, rows.sum(0) if of_bias else None, None, None]
-        if of_inputs:
-            gradients[0] = _product(gradient, weight.T) if context.onednn else gradient @ weight
-        if of_weight:
-            inputs = inputs.flatten(0, -2)
-            gradients[1] = _weight_gradient(rows, inputs) if context.onednn else rows.T @ inputs
-        return tuple(gradients)
+        return (
+            _product(gradient, weight.T) if of_inputs else None,
+            _weight_gradient(rows, inputs.flatten(0, -2)) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )

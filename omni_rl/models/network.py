@@ -14,7 +14,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import Media, MediaSpan
-from omni_rl.models.activations import ActivationCache
 from omni_rl.models.attention import AttentionLayout
 from omni_rl.models.base import Encoded, Model
 from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
@@ -35,7 +34,6 @@ class Network(nn.Module):
         self.model = model
         self.module = module
         self.encode_media: MediaEncoder = model.encode_media
-        self.activations: ActivationCache | None = None  # set by a sampler that shares the weights
         model.use_packed_attention(module)
         skip_unread_tokens(model.decoder(module))
         if model.replays_routes:
@@ -67,10 +65,6 @@ class Network(nn.Module):
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
 
-    def forget_activations(self) -> None:
-        if self.activations:
-            self.activations.clear()
-
     def checkpoint_activations(self) -> None:
         for layer in self.modules():
             if isinstance(layer, GradientCheckpointingLayer):
@@ -98,7 +92,7 @@ class Network(nn.Module):
     def hidden_states(self, row: PackedRow, layout: AttentionLayout) -> Tensor:
         """The decoder's last hidden states, [T, width]."""
         inputs = self.decoder_inputs(row)
-        extras = {"routing": row.routing, "activations": row.activations, "read": row.read}
+        extras = {"routing": row.routing, "read": row.read}
         layout.layers_run = 0
         output = self.model.decoder(self.module)(
             position_ids=self.model.position_ids(row.positions),

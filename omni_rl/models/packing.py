@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_rl.core.types import NO_ROUTE, Example, MediaSpan, Prompt
-from omni_rl.models.activations import NO_SLOT, ActivationCache, Recording, Replay, Slots
 from omni_rl.models.attention import PackedLayout
 from omni_rl.models.base import Model
 from omni_rl.models.routing import Routing
@@ -25,7 +24,6 @@ class PackedRow:
     positions: Tensor  # [3, T]
     spans: tuple[MediaSpan, ...] = ()  # offsets count from the start of the row
     routing: Routing | None = None  # in a mixture of experts, to record or to replay them
-    activations: Recording | Replay | None = None  # to store them in the cache, or look them up
     # Ascending indices of the tokens whose last hidden state must be right. None for all.
     read: Tensor | None = None
 
@@ -80,18 +78,15 @@ def pack(
     device: torch.device,
     multiple: int = 1,
     replay: bool = True,
-    cache: ActivationCache | None = None,
 ) -> PackedBatch:
     """Pack all of `examples` into one row, padded to a multiple of `multiple` tokens.
 
-    With `replay`, the row's tokens go to the experts in the examples' `routes`. Tokens that
-    are in `cache` take their activations from it.
+    With `replay`, the row's tokens go to the experts in the examples' `routes`.
     """
     segments: list[tuple[Prompt, float]] = []
     groups: list[tuple[int, list[int]]] = []
     predictors = {}
     routes: dict[int, NDArray[np.int16]] = {}  # by the row index of their first token
-    slots: dict[int, Slots] = {}  # likewise
     length = 0
     for members in by_prompt(examples):
         prompt = examples[members[0]].prompt
@@ -100,8 +95,6 @@ def pack(
         groups.append((len(prompt), []))
         prompt_start, length = length, length + len(prompt)
         prompt_end = length - 1
-        if cache and (found := cache.find(prompt)) is not None:
-            slots[prompt_start] = found
         for index in members:
             example = examples[index]
             # Drop the last token, which predicts nothing. The prompt's last state predicts the
@@ -113,8 +106,6 @@ def pack(
                 routes.setdefault(prompt_start, example.routes.prompt)
                 if len(inputs):
                     routes[length] = example.routes.continuation
-            if cache and (found := cache.find(prompt, example.continuation.ids)) is not None:
-                slots[length] = found
             segments.append((inputs, start))
             groups[-1][1].append(len(inputs))
             length += len(inputs)
@@ -133,8 +124,6 @@ def pack(
     row = make_row(model, segments, device)
     if routes:
         row = replace(row, routing=_routing(routes, len(row.ids), device))
-    if slots:
-        row = replace(row, activations=_replay(slots, len(row.ids), device))
     read = torch.from_numpy(np.unique(columns[0])).to(device)
     is_tempered = bool((columns[2] != 1).any())
     return PackedBatch(row, PackedLayout(groups, device), targets, read, is_tempered)
@@ -145,11 +134,3 @@ def _routing(routes: Mapping[int, NDArray[np.int16]], tokens: int, device: torch
     for start, piece in routes.items():
         given[start : start + len(piece)] = piece
     return Routing(torch.from_numpy(given).to(device))
-
-
-def _replay(pieces: Mapping[int, Slots], tokens: int, device: torch.device) -> Replay | None:
-    slots = np.full(tokens, NO_SLOT)
-    for start, piece in pieces.items():
-        slots[start : start + len(piece)] = piece
-    found = slots != NO_SLOT
-    return Replay(torch.from_numpy(slots).to(device), bool(found.all())) if found.any() else None

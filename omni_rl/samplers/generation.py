@@ -13,12 +13,10 @@ from torch import Tensor
 
 from omni_rl.core.errors import OmniError
 from omni_rl.core.types import Prompt, SamplingParams, Turn
-from omni_rl.models.activations import ActivationCache
 from omni_rl.models.decoding import DecodeLayout, Prefilled, PrefillLayout
 from omni_rl.models.head import log_distribution
 from omni_rl.models.network import Network
 from omni_rl.models.packing import PackedRow, make_row
-from omni_rl.samplers.activation_recorder import ActivationRecorder
 from omni_rl.samplers.route_recorder import RouteRecorder
 
 _PREFILL_TOKENS = 4096  # per pass
@@ -36,7 +34,6 @@ class Generation:
         requests: Sequence[tuple[Prompt, SamplingParams]],
         version: int,
         with_routes: bool = False,
-        cache: ActivationCache | None = None,
     ) -> None:
         self._network, self._requests, self._version = network, requests, version
         model, device = network.model, network.device
@@ -45,8 +42,6 @@ class Generation:
         numbers = {prompt: number for number, prompt in enumerate(prompts)}
         owners = [numbers[prompt] for prompt, _ in requests]
         longest = max(params.max_new_tokens for _, params in requests)
-        most_tokens = sum(map(len, prompts)) + len(requests) * longest
-        self._activations = ActivationRecorder(cache, most_tokens) if cache else None
         kept, chunks = Prefilled(), _chunks(list(prompts), model.prompt_size)
         states = torch.cat([self._prefill(chunk, kept) for chunk in chunks])
         self._layout = DecodeLayout(kept, owners)
@@ -94,7 +89,6 @@ class Generation:
         row = replace(
             row,
             routing=self._routes.prefill(prompts) if self._routes else None,
-            activations=self._activations.prefill(prompts) if self._activations else None,
             read=torch.tensor([end - 1 for end in accumulate(lengths)], device=network.device),
         )
         return network.hidden_states(row, PrefillLayout(lengths, network.device, kept))[row.read]
@@ -104,8 +98,7 @@ class Generation:
             self._layout.advance()
             positions = (self._starts + (self._length - 1)).expand(3, -1)
             routing = self._routes.decode() if self._routes else None
-            recording = self._activations.decode(self._rows) if self._activations else None
-            row = PackedRow(self._tokens, positions, routing=routing, activations=recording)
+            row = PackedRow(self._tokens, positions, routing=routing)
             self._states = self._network.hidden_states(row, self._layout)
         logits = self._network.module.get_output_embeddings()(self._states)
         everywhere = torch.ones_like(self._greedy)
@@ -127,8 +120,6 @@ class Generation:
                 del self.live[index]
                 temperature = params.temperature or 1.0
                 routes = self._routes.take(index, prompt, len(ids)) if self._routes else None
-                if self._activations:
-                    self._activations.finish(index, prompt, ids)
                 sampled = tuple(ids), tuple(logprobs), temperature
                 return Turn(prompt, *sampled, self._version, not stopped, routes)
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
 from omni_rl.core.protocols import Sampler
 from omni_rl.samplers.decoding import DecodingOptions
@@ -22,15 +22,8 @@ class TorchSamplerOptions(DecodingOptions, RoutedSamplerOptions):
     """Sequences that are decoded together. A larger group is split."""
     max_prompt_batch_tokens: PositiveInt = 32768
     """The most prompt tokens in one batch. A longer prompt still runs, alone."""
-    activation_cache_gb: NonNegativeFloat | None = None
-    """Memory for activations that the learner reuses. By default 2 on a CPU, and 0 on a GPU."""
 
-    free_on_resume = frozenset({"max_batch", "max_prompt_batch_tokens", "activation_cache_gb"})
-
-    def activation_cache_bytes(self, on_gpu: bool) -> int:
-        if self.activation_cache_gb is None:
-            return 0 if on_gpu else 2 * 10**9
-        return int(self.activation_cache_gb * 1e9)
+    free_on_resume = frozenset({"max_batch", "max_prompt_batch_tokens"})
 
     def check_layout(self, model: Model, ranks: int) -> None:
         model.require_backend("sampler", "torch")

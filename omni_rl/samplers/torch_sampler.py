@@ -12,7 +12,6 @@ from torch import Tensor
 from omni_rl.core.errors import OmniError
 from omni_rl.core.gathering import let_requests_gather
 from omni_rl.core.types import Prompt, SamplingParams, Turn
-from omni_rl.models.activations import ActivationCache
 from omni_rl.models.base import Model
 from omni_rl.models.network import Network
 from omni_rl.samplers.generation import Generation
@@ -45,7 +44,6 @@ class TorchSampler:
 
     def load_weights(self, stream: Iterable[tuple[str, Tensor]], version: int) -> None:
         self._version = version
-        self.network.forget_activations()
         if self._shares_weights:
             return
         unfilled = dict(self.network.file_tensors())
@@ -74,9 +72,8 @@ class TorchSampler:
             batch = self._take_batch()
             try:
                 requests = [(prompt, request.params) for prompt, request in batch]
-                wanted = all(params.keep_activations for _, params in requests)
-                routes, cache = self._options.reports_routes, self._cache() if wanted else None
-                generation = Generation(self.network, requests, self._version, routes, cache)
+                routes = self._options.reports_routes
+                generation = Generation(self.network, requests, self._version, routes)
                 while generation.live:
                     for index, turn in generation.step():
                         if not batch[index][1].result.done():  # its caller may have given up
@@ -84,20 +81,9 @@ class TorchSampler:
                     # Yield to the event loop, so that other episodes' tool calls progress.
                     await asyncio.sleep(0)
             except Exception as error:
-                self.network.forget_activations()  # the failed pass has left slots unwritten
                 for _, request in batch:
                     if not request.result.done():
                         request.result.set_exception(error)
-
-    def _cache(self) -> ActivationCache | None:
-        """The cache that the learner reads, which is made on first use."""
-        network = self.network
-        budget = self._options.activation_cache_bytes(network.device.type != "cpu")
-        # Experts do most of a mixture's work, and are not cached.
-        helps = self._shares_weights and not network.model.expert_count
-        if helps and budget and not network.activations:
-            network.activations = ActivationCache(network.model.decoder(network.module), budget)
-        return network.activations
 
     def _take_batch(self) -> list[tuple[Prompt, _Request]]:
         batch: list[tuple[Prompt, _Request]] = []

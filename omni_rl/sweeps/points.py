@@ -16,6 +16,7 @@ from omni_rl.core.errors import StoppedError, UserError, as_user_error
 from omni_rl.core.files import read_json, write_atomically
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.engine.storage.checkpoints import Checkpoints
+from omni_rl.engine.upgrade import without_removed_keys
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class Point:
         return 0 if elsewhere or options.model.device == "cpu" else options.cluster.workers_per_node
 
     def options(self) -> Any:
-        return validate(COMMANDS[self.command].options_class, self.values)
+        return validate(COMMANDS[self.command].options_class, without_removed_keys(self.values))
 
     def has_options(self, saved: Mapping[str, Any]) -> bool:
         """Whether `saved` equals this point's options. Options added since count as defaults."""

@@ -62,6 +62,13 @@ def test_a_plugin_wins_over_a_built_in(monkeypatch, tmp_path, capsys):
     assert "(from own-wer, in place of the built-in one)" in shown
 
 
+def test_an_attribute_that_is_gone_names_its_fix(monkeypatch, tmp_path):
+    files = {"eager.py": "import omni_rl\nclass Eager(omni_rl.EnvOptions): asks_at_once = True"}
+    install_package(monkeypatch, tmp_path, "eager", {"env": {"eager": "eager:Eager"}}, files)
+    with pytest.raises(UserError, match="Delete `asks_at_once`"):
+        train("env=eager")
+
+
 def test_a_clash_names_both_packages_and_breaks_only_its_own_name(monkeypatch, tmp_path):
     entry_points = {
         "reward": {"length": "x:y"},

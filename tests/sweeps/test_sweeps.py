@@ -164,12 +164,14 @@ def test_a_failure_ends_one_point_and_only_that_one_runs_again(trained, capsys):
     assert [options.run.seed for options in trained] == [0, 1, 2, 1]
 
 
-def test_a_point_that_finished_before_options_were_added_stays_finished(trained):
+def test_a_point_that_finished_before_options_were_added_or_removed_stays_finished(trained):
     command = [*UNCHECKED, "run.seed=1,2", "run.dir=sweep"]
     for point in plan("train", read_launch(command))[1]:
         released = json.loads(json.dumps(point.values))
         del released["metric"], released["run"]["best_metric"]
         released["data"].pop("group_by", None)
+        released["sampler"]["activation_cache_gb"] = None
+        assert replace(point, values=released).options() == point.options()
         replace(point, values=released).record_outcome(Outcome("finished"))
     assert main(command) == 0 and not trained
     assert main([*command, "run.best_metric=reward/mean"]) == 0 and len(trained) == 2

@@ -20,7 +20,6 @@ from omni_rl.engine.commands.readiness import (
     run_inputs,
     tokenized,
 )
-from omni_rl.engine.commands.sharing import shares_activations
 from omni_rl.engine.dataset.loader import TaskLoader
 from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.evaluate.leakage import record_trained_rows
@@ -93,9 +92,7 @@ def build_trainer(
 
     source: BatchSource = DatasetSource(loader, options.algo, splits.digest)
     if options.algo.source == "rollouts":
-        kept = replace(params, keep_activations=shares_activations(options))
-        trained = replace(rollouts, params=kept)
-        sampled = RolloutSource(loader, options.algo, splits.digest, trained, algo.keeps)
+        sampled = RolloutSource(loader, options.algo, splits.digest, rollouts, algo.keeps)
         source = LaggedSource(sampled) if options.algo.samples_ahead else sampled
     shipped = replace(params, max_new_tokens=model.reply_limit or params.max_new_tokens)
     validator = Validator(

@@ -14,7 +14,6 @@ from omni_rl.backend import (
     RankedSamplerOptions,
 )
 from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.commands.sharing import shares_activations, shares_weights
 from omni_rl.learners.memory import trained_parameters
 from omni_rl.models.options import ModelSize, Workload
 from omni_rl.samplers.options import TorchSamplerOptions
@@ -25,8 +24,8 @@ if TYPE_CHECKING:
 Parts = Mapping[str, float]  # bytes, by what they hold
 
 _PASSING = frozenset({ACTIVATIONS, GATHERED, GRADIENTS})  # a learner has them only in an update
-_DECODING, _TRANSFER, _CACHE = "decoding", "transfer", "activation cache"
-_ROUGH = frozenset({ACTIVATIONS, _DECODING, _CACHE})  # they depend on the data, so refuse no run
+_DECODING, _TRANSFER = "decoding", "transfer"
+_ROUGH = frozenset({ACTIVATIONS, _DECODING})  # they depend on the data, so refuse no run
 _PROCESS_BYTES = 4e9  # host memory allowed for Python, torch, CUDA's libraries and cached clips
 _PINNED_ROUNDING = 1.5  # vLLM pins each tensor apart, and torch rounds each up to a power of two
 
@@ -79,9 +78,8 @@ class Estimate:
         checkpoint = 12 * trained_parameters(options.learner, size)  # fp32 weights, two moments
         sampler = _sampler_parts(options, size)
         phases: dict[str, Parts]
-        if shares_weights(options):
-            cache = _cache_parts(options, size, on_gpu)
-            phases = {"sampling": resting | sampler | cache, "training": {**training, **cache}}
+        if _shares_weights(options):
+            phases = {"sampling": resting | sampler, "training": training}
         elif options.algo.samples_ahead and options.cluster.plugin == "local":
             own = {"sampler's weights": sampler.get("weights", 0)}
             phases = {"training": {**sampler, **training, **own}}
@@ -133,9 +131,16 @@ def _weight_bytes(model: Model, on_gpu: bool) -> float:
     return model_size(model).total * _value_bytes(model.options.dtype, on_gpu)
 
 
+def _shares_weights(options: TrainOptions) -> bool:
+    """Whether the sampler reads the learner's own weights, so that nothing sleeps or is sent."""
+    parts = (options.cluster.plugin, options.learner.plugin)
+    is_plain = parts == ("local", "torch") and isinstance(options.sampler, TorchSamplerOptions)
+    return is_plain and not options.algo.samples_ahead
+
+
 def _takes_turns(options: TrainOptions) -> bool:
     is_colocated = getattr(options.cluster, "colocate", True) and not options.algo.samples_ahead
-    return is_colocated and not shares_weights(options)
+    return is_colocated and not _shares_weights(options)
 
 
 def _sampler_parts(options: TrainOptions, size: ModelSize) -> dict[str, float]:
@@ -143,22 +148,11 @@ def _sampler_parts(options: TrainOptions, size: ModelSize) -> dict[str, float]:
     assert isinstance(sampler, LocalSamplerOptions)
     parts = dict(sampler.memory(size, ranks))
     if isinstance(sampler, TorchSamplerOptions):
-        if not shares_weights(options):
+        if not _shares_weights(options):
             parts["weights"] = size.total * size.value_bytes
         if size.workload and options.algo.source != "pairs":  # pairs are never sampled
             parts[_DECODING] = _decoding_bytes(sampler, size, size.workload, ranks)
     return parts
-
-
-def _cache_parts(options: TrainOptions, size: ModelSize, on_gpu: bool) -> dict[str, float]:
-    assert isinstance(options.sampler, TorchSamplerOptions)
-    budget, load = options.sampler.activation_cache_bytes(on_gpu), size.workload
-    if size.experts or not (budget and load and shares_activations(options)):
-        return {}
-    widths = size.widths
-    values = size.layers * (widths.queries + 2 * widths.keys + 2 * widths.mlp + 2 * size.width)
-    tokens = load.groups * (load.prompt_tokens + load.group_size * load.reply_tokens)
-    return {_CACHE: min(budget, tokens * values * size.value_bytes)}
 
 
 def _decoding_bytes(
