@@ -129,8 +129,6 @@ async def run_swift(python: Path, model: Path, workload: Workload, turn: Turn) -
         clock = folder / "clock"
         settings = {"STEP_CLOCK": str(clock), "ENABLE_AUDIO_OUTPUT": "0"}
         settings["MODELSCOPE_CACHE"] = str(folder / "cache")
-        # What learners/heap.py does for ours.
-        settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
         usage = await _run([str(python), "-m", "swift.cli.rlhf", *words], folder, settings, turn)
         prompt_tokens, *times = map(float, clock.read_text().splitlines())
         log = next((folder / "out").rglob("logging.jsonl")).read_text().splitlines()

@@ -169,13 +169,6 @@ class Task:
         return replace(self, messages=tuple(message.silenced() for message in self.messages))
 
 
-def altered(task: Task, **changes: Any) -> Task:
-    """As `dataclasses.replace`, but several times faster, for what is done to every row."""
-    copy = object.__new__(type(task))
-    vars(copy).update(vars(task), **changes)
-    return copy
-
-
 @dataclass(frozen=True)
 class Splits:
     """A data set. Indexing a split reads one row, and raises `BadRowError` for a bad one."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from pydantic import field_validator
@@ -64,23 +63,12 @@ class QuestionOptions(DataOptions):
 
 
 def _filled(prompt: str, question: str, options: Sequence[str]) -> str:
-    text, fields = _pieces(prompt)
-    for name, following in fields:
-        if name == "question":
-            text += question
-        elif name == "options":
-            text += f"[{', '.join(map(_quoted, options))}]"
-        else:
-            text += "\n".join(f"{chr(65 + at)}. {each}" for at, each in enumerate(options))
-        text += following
-    return text
-
-
-@lru_cache(maxsize=64)
-def _pieces(prompt: str) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The text before the first placeholder, and each placeholder with the text after it."""
-    first, *rest = _PLACEHOLDER.split(prompt)
-    return first, tuple(zip(rest[::2], rest[1::2], strict=True))
+    fields = {
+        "question": question,
+        "options": f"[{', '.join(map(_quoted, options))}]",
+    }
+    lettered = "\n".join(f"{chr(65 + at)}. {each}" for at, each in enumerate(options))
+    return _PLACEHOLDER.sub(lambda found: fields.get(found[1], lettered), prompt)
 
 
 def _quoted(option: str) -> str:

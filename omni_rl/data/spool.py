@@ -15,10 +15,8 @@ from pathlib import Path
 from typing import Any, Self
 from zipfile import ZipFile
 
-from pydantic_core import from_json
-
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.json_cells import MAX_CONTAINERS, parse_json
+from omni_rl.data.json_cells import parse_json
 from omni_rl.data.rows import Record, Row, Table
 from omni_rl.data.sheets import MergedRowsError
 
@@ -44,9 +42,8 @@ class Spool:
         for number, text in records:
             if isinstance(text, str):
                 stored = text.encode()
-                if not _has_only(columns, stored):
-                    with suppress(BadRowError):  # it is reported when it is used
-                        columns |= dict.fromkeys(_parse_object(text))
+                with suppress(BadRowError):  # it is reported when it is used
+                    columns |= dict.fromkeys(_parse_object(text))
             else:
                 stored = json.dumps({_FAULT: str(text)}).encode()
                 header = text.columns if isinstance(text, MergedRowsError) else header
@@ -106,16 +103,6 @@ def with_columns(table: Table) -> Table:
     if table.length and not columns:
         table.read(0)  # no row is good, and the first says why
     return replace(table, columns=columns)
-
-
-def _has_only(columns: dict[str, None], record: bytes) -> bool:
-    """Whether the record surely has no other column. This parser is quick, but has no limits."""
-    if len(record) > MAX_CONTAINERS:
-        return False
-    try:
-        return bool(from_json(record, cache_strings="keys").keys() <= columns.keys())
-    except (ValueError, AttributeError):
-        return False
 
 
 def _parse_object(text: str) -> dict[str, Any]:

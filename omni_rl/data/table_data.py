@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
@@ -14,7 +15,7 @@ from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.hub import locate
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
-from omni_rl.core.types import Splits, Task, altered
+from omni_rl.core.types import Splits, Task
 from omni_rl.data.paths import windows_prefix
 from omni_rl.data.rows import Row, Table, column_key
 from omni_rl.data.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
@@ -195,12 +196,12 @@ class TableDataOptions(DataOptions):
                 if group_column:
                     if not (group := row.text(group_column)) and not id_prefix:
                         raise BadRowError(f"`{group_column}` is blank, and data.group_by needs it.")
-                    task = altered(task, family=group)
+                    task = replace(task, family=group)
             except BadRowError as error:
                 raise BadRowError(f"{row.origin}: {error}") from None
             self._check_unread(row, task)
             asked.update(row.asked)
-            return altered(task, columns={**blanks, **row.values, **task.columns})
+            return replace(task, columns={**blanks, **row.values, **task.columns})
 
         return TableTasks(table, read, asked)
 

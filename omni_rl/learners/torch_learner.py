@@ -13,7 +13,6 @@ from omni_rl.backend import LearnerOptions, LearnerSetup
 from omni_rl.core.objective import StepResult
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
-from omni_rl.learners.heap import HeapCache
 from omni_rl.learners.micro_batches import (
     LossAccumulator,
     Totals,
@@ -55,7 +54,6 @@ class TorchLearner:
         for each in filter(None, (network, self._reference)):
             each.encode_media = self._frozen_towers.encode
         self._offload = Offload()
-        self._heap = HeapCache() if model.device.type == "cpu" else None
 
     @torch.no_grad()
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
@@ -76,10 +74,7 @@ class TorchLearner:
             batch = [examples[index] for index in indices]
             packed = pack(self._model, batch, self.network.device)
             accumulator.add(batch, self.network(packed, "entropy" in loss.needs)).backward()
-        result = step_result(accumulator.sums, totals, self._optimizer.step(lr))
-        if self._heap:
-            self._heap.after_update()
-        return result
+        return step_result(accumulator.sums, totals, self._optimizer.step(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         self.wake()
@@ -90,8 +85,6 @@ class TorchLearner:
 
     def save(self, folder: Path) -> None:
         self.wake()
-        if self._heap:
-            self._heap.trim()  # a save's buffers would come on top of the cache
         write_tensors(folder / "weights", self._master_views())
         if state := list(self._optimizer.state_tensors()):
             write_tensors(folder / "optimizer", state)

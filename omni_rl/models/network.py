@@ -18,7 +18,6 @@ from omni_rl.models.attention import AttentionLayout
 from omni_rl.models.base import Encoded, Model
 from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
 from omni_rl.models.head import Scores, score_targets
-from omni_rl.models.last_layer import skip_unread_tokens
 from omni_rl.models.packing import PackedBatch, PackedRow
 from omni_rl.models.routing import follow_routing
 from omni_rl.models.weight_names import file_views
@@ -35,7 +34,6 @@ class Network(nn.Module):
         self.module = module
         self.encode_media: MediaEncoder = model.encode_media
         model.use_packed_attention(module)
-        skip_unread_tokens(model.decoder(module))
         if model.replays_routes:
             follow_routing(model.decoder(module))
         # On Hopper torch prefers cuDNN's attention, which builds a plan for each new shape, and
@@ -78,7 +76,7 @@ class Network(nn.Module):
             yield from file_views(self.model, name, parameter.detach())
 
     def forward(self, batch: PackedBatch, entropy: bool = False) -> Scores:
-        states = self.hidden_states(replace(batch.row, read=batch.read), batch.layout)
+        states = self.hidden_states(batch.row, batch.layout)
         return score_targets(
             self.module.get_output_embeddings(),
             states.index_select(0, batch.targets.predictors),
@@ -92,13 +90,13 @@ class Network(nn.Module):
     def hidden_states(self, row: PackedRow, layout: AttentionLayout) -> Tensor:
         """The decoder's last hidden states, [T, width]."""
         inputs = self.decoder_inputs(row)
-        extras = {"routing": row.routing, "read": row.read}
+        if row.routing is not None:
+            inputs["routing"] = row.routing
         layout.layers_run = 0
         output = self.model.decoder(self.module)(
             position_ids=self.model.position_ids(row.positions),
             use_cache=False,
             layout=layout,
-            **{name: value for name, value in extras.items() if value is not None},
             **inputs,
         )
         # Any other attention would ignore the layout and let sequences see each other.

@@ -24,8 +24,6 @@ class PackedRow:
     positions: Tensor  # [3, T]
     spans: tuple[MediaSpan, ...] = ()  # offsets count from the start of the row
     routing: Routing | None = None  # in a mixture of experts, to record or to replay them
-    # Ascending indices of the tokens whose last hidden state must be right. None for all.
-    read: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,6 @@ class PackedBatch:
     row: PackedRow
     layout: PackedLayout
     targets: Targets
-    read: Tensor | None = None  # the distinct `targets.predictors`, ascending
     is_tempered: bool = True  # false if every temperature is 1
 
 
@@ -124,9 +121,8 @@ def pack(
     row = make_row(model, segments, device)
     if routes:
         row = replace(row, routing=_routing(routes, len(row.ids), device))
-    read = torch.from_numpy(np.unique(columns[0])).to(device)
     is_tempered = bool((columns[2] != 1).any())
-    return PackedBatch(row, PackedLayout(groups, device), targets, read, is_tempered)
+    return PackedBatch(row, PackedLayout(groups, device), targets, is_tempered)
 
 
 def _routing(routes: Mapping[int, NDArray[np.int16]], tokens: int, device: torch.device) -> Routing:

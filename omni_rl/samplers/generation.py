@@ -86,12 +86,10 @@ class Generation:
         """Prefill `prompts` into `kept`. Returns each one's last hidden state, [prompts, width]."""
         network, lengths = self._network, [len(prompt) for prompt in prompts]
         row = make_row(network.model, [(prompt, 0.0) for prompt in prompts], network.device)
-        row = replace(
-            row,
-            routing=self._routes.prefill(prompts) if self._routes else None,
-            read=torch.tensor([end - 1 for end in accumulate(lengths)], device=network.device),
-        )
-        return network.hidden_states(row, PrefillLayout(lengths, network.device, kept))[row.read]
+        if self._routes:
+            row = replace(row, routing=self._routes.prefill(prompts))
+        states = network.hidden_states(row, PrefillLayout(lengths, network.device, kept))
+        return states[torch.tensor([end - 1 for end in accumulate(lengths)], device=network.device)]
 
     def _next_tokens(self) -> tuple[Tensor, Tensor]:
         if self._tokens is not None:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from omni_rl.core.errors import OmniError, UserError
-from omni_rl.core.types import Group, Task, Trajectory, altered
+from omni_rl.core.types import Group, Task, Trajectory
 from omni_rl.data.rows import brief
 from omni_rl.engine.commands.guesses import SilentRow, known_rows
 from omni_rl.engine.commands.options import FilterOptions
@@ -77,7 +77,7 @@ def _silent_row(index: int, task: Task, replies: Sequence[Trajectory], rule: Acc
         if not task.options:
             return alnum(parse_reply(reply.response).answer)
         unjudged = replace(reply, correct=None)
-        rivals = (altered(task, answer=option, references=()) for option in task.options)
+        rivals = (replace(task, answer=option, references=()) for option in task.options)
         return next((rival.answer for rival in rivals if is_right(rival, unjudged)), None)
 
     gold = task.answer if task.options else alnum(task.answer) or task.answer

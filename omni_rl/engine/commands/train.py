@@ -6,16 +6,13 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from omni_rl.core.garbage import paused_collection
 from omni_rl.core.hub import fixed_commits, read_commits, record_commits
 from omni_rl.engine.commands.export import export_run
 from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.commands.paths import resolve_paths
 from omni_rl.engine.commands.resources import check_installed, check_memory, check_resources
-from omni_rl.engine.dataset.chunks import while_workers_read
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.engine.report import write_report
 from omni_rl.engine.storage.checkpoints import Checkpoints
@@ -37,13 +34,11 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
     check_resources(options)
     with fixed_commits(read_commits(folder)) as commits:
         check_installed(options)
-        with while_workers_read(_import_components):
-            splits = open_splits(options.data)
-        with paused_collection():
-            model = options.model.build()
+        splits = open_splits(options.data)
+        model = options.model.build()
         options.algo.other_models()  # so that their commits are recorded too
     check_memory(options, model)
-    build_trainer = _import_components().build_trainer
+    from omni_rl.engine.commands.components import build_trainer  # it imports torch
 
     with lock_run_dir(folder, options) as run_id, fixed_commits(commits):
         log.info("Run folder: %s", folder)
@@ -67,10 +62,3 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
             export_run(checkpoints.folder(trainer.step), folder, options)
         log.info("Report: %s", write_report([folder]))
     return folder
-
-
-def _import_components() -> ModuleType:
-    """It imports torch, which takes seconds."""
-    with paused_collection():
-        from omni_rl.engine.commands import components
-    return components

@@ -9,8 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from omni_rl.core.errors import OmniError
@@ -21,17 +20,6 @@ T = TypeVar("T")
 CHUNK_ROWS = 1000
 _MAX_PROCESSES = 16  # more would crowd a shared login node
 _work: Callable[[range], Any]  # set in a worker
-_side_job: ContextVar[Callable[[], object]] = ContextVar("side_job", default=lambda: None)
-
-
-@contextmanager
-def while_workers_read(job: Callable[[], object]) -> Iterator[None]:
-    """Within the block, this process does `job` whenever it has set workers going."""
-    token = _side_job.set(job)
-    try:
-        yield
-    finally:
-        _side_job.reset(token)
 
 
 def map_chunks(work: Callable[[range], T], rows: int, label: str, may_fork: bool) -> Iterator[T]:
@@ -47,7 +35,6 @@ def map_chunks(work: Callable[[range], T], rows: int, label: str, may_fork: bool
             pool = ProcessPoolExecutor(min(cores, _MAX_PROCESSES), fork, _start_worker, (work,))
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(_run, chunks)  # this forks, so it comes before the bar's thread
-            _side_job.get()()
         bar = stack.enter_context(ProgressBar(label, rows))
         try:
             for chunk, result in zip(chunks, results, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,8 +29,6 @@ from omni_rl.engine.dataset.traces import FILE_END, Indices, Traces
 
 LARGE = 20_000  # rows; fewer are scanned in seconds
 _SPOT_CHECKS = 32  # rows
-# Hashing rows a few at a time is quicker than one by one. More could hold much audio in memory.
-_BATCH_ROWS = 16
 
 _Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -136,22 +134,21 @@ class _Chunk:
         self.digests = bytearray()
         self.first_fault = ""
 
-    def add(self, tasks: Mapping[int, Task], seed: int) -> None:
-        """Good rows, by index."""
-        for index, task in tasks.items():
-            for media in task.media:
-                self.ties.append(_clip_key(media))
-                self.tied_rows.append(index)
-                self._add_clip(index, media)
-            if task.family:
-                self.ties.append(text_hash(task.family))
-                self.tied_rows.append(index)
-        self.good.extend(tasks)
-        self.keys.extend(map(row_key, tasks.values()))
-        self.speakers.extend([_name_hash(speaker_of(task)) for task in tasks.values()])
-        self.recordings.extend([_name_hash(named_recording(t.metadata)) for t in tasks.values()])
-        self.split_hashes.extend([text_hash(f"{seed}/{task.id}") for task in tasks.values()])
-        self.digests += "".join([f"{at} {task.digest}" for at, task in tasks.items()]).encode()
+    def add(self, index: int, task: Task, seed: int) -> None:
+        """A good row."""
+        for media in task.media:
+            self.ties.append(_clip_key(media))
+            self.tied_rows.append(index)
+            self._add_clip(index, media)
+        if task.family:
+            self.ties.append(text_hash(task.family))
+            self.tied_rows.append(index)
+        self.good.append(index)
+        self.keys.append(row_key(task))
+        self.speakers.append(_name_hash(speaker_of(task)))
+        self.recordings.append(_name_hash(named_recording(task.metadata)))
+        self.split_hashes.append(text_hash(f"{seed}/{task.id}"))
+        self.digests += f"{index} {task.digest}".encode()
 
     def extend(self, other: _Chunk) -> None:
         for name, column in vars(self).items():
@@ -172,31 +169,23 @@ def _name_hash(name: str) -> int:
 
 def _read_chunk(data: DataOptions, tasks: Sequence[Task], strict: bool, rows: range) -> _Chunk:
     chunk = _Chunk()
-    for start in range(0, len(rows), _BATCH_ROWS):
-        batch = {}
-        for index in rows[start : start + _BATCH_ROWS]:
-            try:
-                task = tasks[index]
-                if strict:
-                    _require_files(task)
-                batch[index] = task
-            except BadRowError as error:
-                chunk.first_fault = chunk.first_fault or str(error)
-        chunk.add(batch, data.seed)
+    for index in rows:
+        try:
+            task = tasks[index]
+            if strict:
+                _require_files(task)
+        except BadRowError as error:
+            chunk.first_fault = chunk.first_fault or str(error)
+        else:
+            chunk.add(index, task, data.seed)
     return chunk
 
 
 def _require_files(task: Task) -> None:
     for media in task.media:
-        if isinstance(media.source, Path) and not _exists(media.source):
+        # `Path.exists` raises for a name that is too long, or in a folder that cannot be read.
+        if isinstance(media.source, Path) and not os.path.exists(media.source):  # noqa: PTH110
             raise BadRowError(f"{task.label}: there is no {media.kind} file at {media.source}.")
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return os.access(path, os.F_OK)  # which takes half the time of a stat
-    except ValueError:  # a null byte
-        return False
 
 
 def _refuse_repeats(tasks: Sequence[Task], repeats: Indices, firsts: Indices) -> Sequence[Task]:

@@ -1,6 +1,5 @@
 """The scan of a large table: on several cores, and kept."""
 
-import multiprocessing
 import os
 
 import numpy as np
@@ -115,15 +114,6 @@ def test_a_path_with_a_null_byte_is_a_missing_file(table, tmp_path):
     write_jsonl(tmp_path / "questions.jsonl", [*ROWS, question(150, audio="a\0.wav")])
     with pytest.raises(BadRowError, match=r"row 151 .*there is no audio file"):
         summary(table)
-
-
-def test_a_side_job_runs_in_the_parent_only_while_workers_do(table):
-    jobs = []
-    with chunks.while_workers_read(lambda: jobs.append(len(multiprocessing.active_children()))):
-        first = summary(table)
-        assert summary(table) == first
-    summary(table, seed=1)
-    assert len(jobs) == 1 and jobs[0] >= 2
 
 
 def test_a_worker_that_is_killed_gives_an_error(table):
