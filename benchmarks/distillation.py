@@ -14,7 +14,7 @@ from omni_rl import Splits, Task
 from omni_rl.algos.distill import DistillOptions
 from omni_rl.data.audiomcq import AudioMcqOptions
 from omni_rl.engine.report.terminal import report
-from omni_rl.models.tiny import build_tiny
+from omni_rl.models.families.tiny import build_tiny
 
 HELD_OUT = 300  # rows, for dev and again for test
 WARM_ACCURACY = 0.45  # on dev, at which the student's SFT ends

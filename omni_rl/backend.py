@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from omni_rl.models.base import Model
-    from omni_rl.models.network import Network
+    from omni_rl.models.forward.network import Network
 
 
 @dataclass(frozen=True)

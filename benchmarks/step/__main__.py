@@ -16,7 +16,7 @@ from benchmarks.step.arithmetic import attention_flops, matmul_rate, step_flops,
 from benchmarks.step.runs import Checkout, Measurement, run_ours, run_swift
 from benchmarks.step.turns import Turn
 from benchmarks.step.workload import SIZES, Size, Workload, write_model
-from omni_rl.models.cpu_products import prefers_onednn
+from omni_rl.models.forward.cpu_products import prefers_onednn
 from omni_rl.models.options import WhisperOptions
 
 # By reply length, the seconds of ms-swift's turn to our 1, so that the runs end at about one time.

@@ -8,7 +8,7 @@ from copy import deepcopy
 import torch
 
 from benchmarks.step.workload import Size, Workload
-from omni_rl.models.cpu_products import route_to_onednn
+from omni_rl.models.forward.cpu_products import route_to_onednn
 
 _PASSES = 5  # forward passes' worth: sampling, the reference, and training at three
 

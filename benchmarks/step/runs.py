@@ -42,7 +42,7 @@ class Checkout:
         start = ["import os, runpy", f"os.chdir({str(self.folder)!r})"]
         if not self.onednn:
             start += [
-                "from omni_rl.models import network",
+                "from omni_rl.models.forward import network",
                 "network.prefers_onednn = lambda: False",
             ]
         start += ["runpy.run_module('benchmarks.step.ours', run_name='__main__')"]

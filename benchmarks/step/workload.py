@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from omni_rl.core.types import SAMPLE_RATE
 from omni_rl.media.audio import wav_bytes
-from omni_rl.models.tensor_files import write_shard
-from omni_rl.models.tiny import build_tiny
+from omni_rl.models.families.tiny import build_tiny
+from omni_rl.models.weights.tensor_files import write_shard
 
 
 @dataclass(frozen=True)

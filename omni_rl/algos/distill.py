@@ -21,7 +21,7 @@ from omni_rl.models.options import AutoModelOptions
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
-    from omni_rl.models.network import Network
+    from omni_rl.models.forward.network import Network
 
 
 class TeacherOptions(Options):
@@ -157,7 +157,7 @@ class Teacher:
 
     @cached_property
     def _network(self) -> Network:
-        from omni_rl.models.network import Network
+        from omni_rl.models.forward.network import Network
 
         return Network.load(self._options.teacher.build())
 
@@ -172,7 +172,7 @@ class Teacher:
         return [scores[at] for at in range(len(examples))]
 
     def _score(self, task: Task, group: Sequence[Example]) -> Sequence[Floats]:
-        from omni_rl.models.packing import pack
+        from omni_rl.models.forward.packing import pack
 
         network, model = self._network, self._network.model
         prompt = model.render(self._options.as_read(task), task.template)

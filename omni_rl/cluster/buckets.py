@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from omni_rl.models.tensor_files import buckets
+from omni_rl.models.weights.tensor_files import buckets
 
 # How a bucket's bytes travel. memory: in its payload. ipc: the payload is a CUDA IPC handle, for
 # processes on one GPU. nccl: in a separate broadcast.

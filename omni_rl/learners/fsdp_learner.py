@@ -22,11 +22,11 @@ from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.plan import Pass, plan_passes
 from omni_rl.learners.rank_results import gather_logprobs, pass_logprobs, pass_loss, sum_over_ranks
 from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part
-from omni_rl.models.head import Scores
-from omni_rl.models.merging import is_adapter, merged
-from omni_rl.models.packing import pack
-from omni_rl.models.skeleton import skeleton
-from omni_rl.models.weight_names import file_views, read_unsharded
+from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.packing import pack
+from omni_rl.models.forward.skeleton import skeleton
+from omni_rl.models.weights.merging import is_adapter, merged
+from omni_rl.models.weights.weight_names import file_views, read_unsharded
 
 
 class FsdpLearner:
@@ -37,7 +37,7 @@ class FsdpLearner:
         stored = model.files.main_dtype(model.name_prefix)
         network = skeleton(model, stored)
         if options.lora.rank:
-            from omni_rl.models.lora import add_adapters
+            from omni_rl.models.forward.lora import add_adapters
 
             add_adapters(network, options.lora, setup.seed)
         if options.activation_checkpointing:
@@ -137,7 +137,7 @@ class FsdpLearner:
         if which == "policy":
             yield self._policy
         elif self._options.lora.rank:
-            from omni_rl.models.lora import adapters_off
+            from omni_rl.models.forward.lora import adapters_off
 
             with adapters_off(self._policy.network):
                 # peft has just frozen the adapters, but FSDP records requires_grad for good on its

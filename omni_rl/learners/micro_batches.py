@@ -12,8 +12,8 @@ from torch import Tensor
 from omni_rl.core.objective import LossInput, StepResult, count_denominator
 from omni_rl.core.protocols import Loss
 from omni_rl.core.types import Example, Floats, Prompt
-from omni_rl.models.head import Scores
-from omni_rl.models.packing import by_prompt
+from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.packing import by_prompt
 
 
 def inseparable(examples: Sequence[Example], group: Sequence[int]) -> list[list[int]]:

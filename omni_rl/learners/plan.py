@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from omni_rl.core.types import Example, Prompt
 from omni_rl.learners.micro_batches import inseparable, micro_batches
-from omni_rl.models.packing import by_prompt
+from omni_rl.models.forward.packing import by_prompt
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from omni_rl.core.types import Floats
 from omni_rl.learners.micro_batches import LossAccumulator, per_example
 from omni_rl.learners.plan import Pass
-from omni_rl.models.head import Scores
+from omni_rl.models.forward.head import Scores
 
 Item = TypeVar("Item")
 

@@ -11,11 +11,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from omni_rl.models.base import Model
-from omni_rl.models.merging import is_adapter
-from omni_rl.models.network import Network
-from omni_rl.models.packing import PackedBatch
-from omni_rl.models.skeleton import repeated_layers, replace_values, towers
-from omni_rl.models.weight_names import read_unsharded
+from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.packing import PackedBatch
+from omni_rl.models.forward.skeleton import repeated_layers, replace_values, towers
+from omni_rl.models.weights.merging import is_adapter
+from omni_rl.models.weights.weight_names import read_unsharded
 
 
 class ShardedNetwork(nn.Module):

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from omni_rl.models.base import Model
-from omni_rl.models.tensor_files import TensorFiles
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.weights.tensor_files import TensorFiles
+from omni_rl.models.weights.weight_names import file_views
 
 SHARDED_WEIGHTS, SHARDED_OPTIMIZER = "sharded_weights", "sharded_optimizer"
 

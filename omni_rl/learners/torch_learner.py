@@ -23,12 +23,12 @@ from omni_rl.learners.micro_batches import (
 from omni_rl.learners.offload import Offload, changing_and_frozen
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.torch_checkpoints import saved_state, saved_weights
-from omni_rl.models.frozen_towers import FrozenTowers
-from omni_rl.models.merging import is_adapter, merged
-from omni_rl.models.network import Network
-from omni_rl.models.packing import pack
-from omni_rl.models.tensor_files import write_tensors
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.forward.frozen_towers import FrozenTowers
+from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.packing import pack
+from omni_rl.models.weights.merging import is_adapter, merged
+from omni_rl.models.weights.tensor_files import write_tensors
+from omni_rl.models.weights.weight_names import file_views
 
 
 class TorchLearner:
@@ -37,7 +37,7 @@ class TorchLearner:
         self._model = model = setup.model
         self.network = network = model.network(model.load_module())
         if options.lora.rank:
-            from omni_rl.models.lora import add_adapters
+            from omni_rl.models.forward.lora import add_adapters
 
             add_adapters(network, options.lora, setup.seed)
         if options.activation_checkpointing:
@@ -120,7 +120,7 @@ class TorchLearner:
         if which == "policy":
             yield self.network
         elif self._options.lora.rank:
-            from omni_rl.models.lora import adapters_off
+            from omni_rl.models.forward.lora import adapters_off
 
             with adapters_off(self.network):
                 yield self.network

@@ -1,1 +1,1 @@
-"""Model families: rendering, features, the packed forward pass and weight names."""
+"""What every model family offers: its options, its prompts and its dimensions."""

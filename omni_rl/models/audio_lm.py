@@ -20,9 +20,9 @@ from omni_rl.core.files import read_json
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media, Prompt
 from omni_rl.media.audio import load_audio
 from omni_rl.models.base import Encoded, Model, Prepared
-from omni_rl.models.causal_lm import require_plain_decoder
 from omni_rl.models.chat import ChatFormat
-from omni_rl.models.network import Network
+from omni_rl.models.families.causal_lm import require_plain_decoder
+from omni_rl.models.forward.network import Network
 from omni_rl.models.options import ModelOptions
 
 # Each part's prefix in memory, then its prefixes in files. The last is the Hub's and vLLM's, and

@@ -23,14 +23,14 @@ from omni_rl.core.files import read_json
 from omni_rl.core.hub import locate
 from omni_rl.core.types import Floats, Media, MediaSpan, Message, Prompt
 from omni_rl.media.pictures import Pixels
-from omni_rl.models.attention import ATTENTION_NAME
 from omni_rl.models.chat import ChatFormat
+from omni_rl.models.forward.attention import ATTENTION_NAME
 from omni_rl.models.options import ModelOptions
 from omni_rl.models.prompt_format import PromptFormat
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
-    from omni_rl.models.network import Network
+    from omni_rl.models.forward.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class Model(ABC):
 
     def network(self, module: Any) -> Network:
         """Wrap `module` to run packed rows. By default, media features replace placeholders."""
-        from omni_rl.models.network import Network
+        from omni_rl.models.forward.network import Network
 
         return Network(self, module)
 

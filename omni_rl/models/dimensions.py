@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from omni_rl.core.types import SAMPLE_RATE
 from omni_rl.models.audio_lm import AudioLM
 from omni_rl.models.base import Model
-from omni_rl.models.omni import Omni
+from omni_rl.models.families.omni import Omni
 from omni_rl.models.options import AudioWidths, DecoderWidths, ModelSize
 
 # Decoders made of RMS norms, rotary grouped-query attention and SwiGLU, and of nothing else.

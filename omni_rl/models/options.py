@@ -164,7 +164,7 @@ class TinyOmniOptions(ModelOptions):
     makes_its_folder = True
 
     def build(self) -> Model:
-        from omni_rl.models.tiny import REVISION, build_tiny
+        from omni_rl.models.families.tiny import REVISION, build_tiny
 
         default = cache_folder() / f"tiny-{self.model_type}-r{REVISION}-seed{self.seed}"
         folder = Path(self.path or default).expanduser().resolve()
@@ -182,8 +182,8 @@ def open_model(options: ModelOptions, folder: Path) -> Model:
     """The family that the folder's config.json names, or else a plain causal LM."""
     model_type = _model_type(options, folder)
 
-    from omni_rl.models.causal_lm import CausalLM
     from omni_rl.models.families import find_family
+    from omni_rl.models.families.causal_lm import CausalLM
 
     return (find_family(model_type) or CausalLM)(options, folder)
 
@@ -194,7 +194,7 @@ def model_folder(options: ModelOptions) -> Path:
     has_own_weights = any(folder.glob("model.safetensors*"))
     if not (folder / "adapter_config.json").is_file() or has_own_weights:
         return folder
-    from omni_rl.models.adapters import merged_folder
+    from omni_rl.models.weights.adapters import merged_folder
 
     return merged_folder(options, folder)
 

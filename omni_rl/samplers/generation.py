@@ -13,10 +13,10 @@ from torch import Tensor
 
 from omni_rl.core.errors import OmniError
 from omni_rl.core.types import Prompt, SamplingParams, Turn
-from omni_rl.models.decoding import DecodeLayout, Prefilled, PrefillLayout
-from omni_rl.models.head import log_distribution
-from omni_rl.models.network import Network
-from omni_rl.models.packing import PackedRow, make_row
+from omni_rl.models.forward.decoding import DecodeLayout, Prefilled, PrefillLayout
+from omni_rl.models.forward.head import log_distribution
+from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.packing import PackedRow, make_row
 from omni_rl.samplers.route_recorder import RouteRecorder
 
 _PREFILL_TOKENS = 4096  # per pass

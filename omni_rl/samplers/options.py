@@ -12,7 +12,7 @@ from omni_rl.samplers.routes import RoutedSamplerOptions
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
-    from omni_rl.models.network import Network
+    from omni_rl.models.forward.network import Network
 
 
 class TorchSamplerOptions(DecodingOptions, RoutedSamplerOptions):

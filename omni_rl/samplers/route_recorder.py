@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_rl.core.types import Prompt, Routes
-from omni_rl.models.routing import Routing
+from omni_rl.models.forward.routing import Routing
 
 
 class RouteRecorder:

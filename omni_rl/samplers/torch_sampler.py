@@ -13,7 +13,7 @@ from omni_rl.core.errors import OmniError
 from omni_rl.core.gathering import let_requests_gather
 from omni_rl.core.types import Prompt, SamplingParams, Turn
 from omni_rl.models.base import Model
-from omni_rl.models.network import Network
+from omni_rl.models.forward.network import Network
 from omni_rl.samplers.generation import Generation
 from omni_rl.samplers.options import TorchSamplerOptions
 

@@ -14,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media, Prompt, SamplingParams
 from omni_rl.models.base import Model, Prepared
-from omni_rl.models.omni import Omni, Qwen25Omni
+from omni_rl.models.families.omni import Omni, Qwen25Omni
 
 
 def engine_prompt(model: Model, prompt: Prompt) -> Any:

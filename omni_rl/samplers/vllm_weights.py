@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.reload import (
 
 from omni_rl.core.errors import OmniError
 from omni_rl.models.base import Model
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.weights.weight_names import file_views
 
 
 def expected_shapes(model: Model) -> dict[str, torch.Size]:

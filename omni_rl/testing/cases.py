@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 from omni_rl.core.types import SAMPLE_RATE, Example, Media, Message, Prompt, Waveform
 from omni_rl.models.base import Model
+from omni_rl.models.families.tiny import build_tiny
 from omni_rl.models.options import AutoModelOptions, WhisperOptions
-from omni_rl.models.tensor_files import write_shard
-from omni_rl.models.tiny import build_tiny
+from omni_rl.models.weights.tensor_files import write_shard
 from omni_rl.testing.tiny_audio_lm import build_audio_lm
 from omni_rl.testing.tiny_whisper import build_whisper
 

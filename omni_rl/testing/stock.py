@@ -21,7 +21,7 @@ from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import load_image, sound_track, video_frames
 from omni_rl.models.audio_lm import AudioLM
 from omni_rl.models.base import Model, quiet_transformers
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 
 # Qwen2.5's processor pads every clip to 300 s, so a suite would spend most of its time there.
 _FEATURES = LRUCache[object, Any](32)

@@ -7,7 +7,7 @@ import pytest
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.engine.dataset.splits import open_splits
-from omni_rl.models.tiny import build_tiny
+from omni_rl.models.families.tiny import build_tiny
 from tests.support.chat_server import chat_server
 from tests.support.runs import lines
 from tests.support.show import Scripted, detective, env_words, serve, write_show

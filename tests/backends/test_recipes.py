@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from omni_rl.cli.main import main
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from tests.support.processes import assert_none_left, marked, wait_until
 from tests.support.runs import lines
 

@@ -12,7 +12,7 @@ from omni_rl.cli.main import main
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media, Message, Turn, Waveform
 from omni_rl.media.audio import load_audio, wav_bytes
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import AUDIO_LMS, stock_of
 from omni_rl.testing.cases import ask, clip, image
 from tests.support.audio_lms import (

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from omni_rl import Example, Prompt
-from omni_rl.models.network import Network
+from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.packing import pack
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.packing import pack
 from omni_rl.testing import Stock
 from tests.support.packages import install_package
 from tests.support.runs import lines, train

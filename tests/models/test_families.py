@@ -11,8 +11,8 @@ from tests.support.packages import install_package
 
 SOURCE = """
 from omni_rl.models.base import Model
-from omni_rl.models.causal_lm import CausalLM
-from omni_rl.models.whisper import Whisper
+from omni_rl.models.families.causal_lm import CausalLM
+from omni_rl.models.families.whisper import Whisper
 
 class Louder(Whisper): ...
 class Wordy(CausalLM): ...

@@ -78,9 +78,9 @@ def test_a_frozen_tower_hears_each_clip_once_for_all_passes(
 def test_products_by_onednn_match_transformers(model, stock, recompute, monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN.")
-    monkeypatch.setattr("omni_rl.models.network.prefers_onednn", lambda: True)
-    monkeypatch.setattr("omni_rl.models.cpu_products.LEAST_WEIGHTS", 0)
-    monkeypatch.setattr("omni_rl.models.cpu_products.LEAST_PRODUCTS", 0)
+    monkeypatch.setattr("omni_rl.models.forward.network.prefers_onednn", lambda: True)
+    monkeypatch.setattr("omni_rl.models.forward.cpu_products.LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("omni_rl.models.forward.cpu_products.LEAST_PRODUCTS", 0)
     optim = OptimOptions(eps=1e8, weight_decay=0, max_grad_norm=None)
     options = TorchLearnerOptions(activation_checkpointing=recompute)
     learner = options.build(LearnerSetup(model, optim, False, 0))

@@ -13,7 +13,7 @@ from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import FAMILIES
 from tests.support.runs import assert_same_run, lines, logs, train
 

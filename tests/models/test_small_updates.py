@@ -10,10 +10,10 @@ import omni_rl
 from omni_rl import LearnerSetup, OptimOptions
 from omni_rl.core.options import LoraOptions
 from omni_rl.learners.options import TorchLearnerOptions
-from omni_rl.models import exporting
-from omni_rl.models.merging import dithered, with_adapter
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights import exporting
+from omni_rl.models.weights.merging import dithered, with_adapter
+from omni_rl.models.weights.tensor_files import TensorFiles
 from tests.support.runs import train
 
 pytestmark = pytest.mark.usefixtures("test_rewards")

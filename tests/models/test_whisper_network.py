@@ -13,7 +13,7 @@ from omni_rl import LearnerSetup, SamplingParams
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.models.dimensions import model_size
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import write_shard
+from omni_rl.models.weights.tensor_files import write_shard
 from omni_rl.samplers.options import TorchSamplerOptions
 from omni_rl.testing import LearnerContract, SamplerContract, examples_of, stock_of
 from omni_rl.testing.cases import ask, clip, randomise

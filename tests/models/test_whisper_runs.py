@@ -14,9 +14,9 @@ from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.core.options import LoraOptions
 from omni_rl.media.audio import load_audio, wav_bytes
-from omni_rl.models.exporting import Precision, write_model
 from omni_rl.models.options import AutoModelOptions, WhisperOptions
-from omni_rl.models.tensor_files import TensorFiles, write_shard
+from omni_rl.models.weights.exporting import Precision, write_model
+from omni_rl.models.weights.tensor_files import TensorFiles, write_shard
 from omni_rl.samplers.options import TorchSamplerOptions
 from omni_rl.testing import LearnerContract, examples_of, stock_of
 from omni_rl.testing.cases import ask, clip

@@ -9,7 +9,7 @@ from omni_rl import KlPenalty, Media, Message, Task, Trajectory
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.media.audio import load_audio, wav_bytes
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import LossContract, cases
 from omni_rl.testing.tiny_audio_lm import build_audio_lm
 from tests.support.audio_lms import in_hub_layout, largest_gap, open_folder, rewritten

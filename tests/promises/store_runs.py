@@ -17,7 +17,7 @@ import soundfile
 import yaml
 
 import omni_rl
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing.tiny_whisper import build_whisper
 
 # A clip is known by its path. Under the layout of the Hub's cache, that holds in any folder.

@@ -8,7 +8,7 @@ import torch
 
 import omni_rl
 from omni_rl.cli.main import main
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from tests.support.stored import RUNS, assert_resumes, unpack
 
 CHECKPOINT = "run/checkpoints/step_2"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from omni_rl.engine.storage.checkpoints import Checkpoints
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from tests.support.commands import command, finish, saved
 from tests.support.hub import OUTAGES, cache_model, failing_hub
 from tests.support.rewards import FAULT

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from omni_rl.core.errors import UserError
-from omni_rl.models.tensor_files import write_shard
+from omni_rl.models.weights.tensor_files import write_shard
 from omni_rl.samplers.vllm_adapter import reserved_rank
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from omni_rl.models.network import Network
+from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.packing import pack
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.packing import pack
-from omni_rl.models.tensor_files import TensorFiles, write_tensors
+from omni_rl.models.weights.tensor_files import TensorFiles, write_tensors
 from omni_rl.testing import examples_of, stock_of
 
 

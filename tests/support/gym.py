@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from omni_rl.cli.main import main
-from omni_rl.models.tiny import build_tiny
+from omni_rl.models.families.tiny import build_tiny
 
 PYTHON = Path(__file__).resolve().parents[2] / ".venv-gym" / "bin" / "python"
 

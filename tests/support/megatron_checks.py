@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from omni_rl.models import tensor_files
+from omni_rl.models.weights import tensor_files
 
 _COLLECTIVES = ("broadcast", "all_gather", "all_gather_into_tensor", "all_reduce")
 

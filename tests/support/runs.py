@@ -6,7 +6,7 @@ import torch
 
 from omni_rl.cli.main import main
 from omni_rl.engine.train import loop
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from tests.support.packages import install_package
 
 SMALL = (

@@ -87,7 +87,7 @@ def _base_model(options: TrainOptions, folder: Path, tasks: Sequence[Task]) -> M
     """A tiny model gets a tokenizer that knows the data's words."""
     if not isinstance(options.model, TinyOmniOptions) or options.model.path:
         return options.model
-    from omni_rl.models.tiny import build_tiny
+    from omni_rl.models.families.tiny import build_tiny
 
     texts = []
     for index in range(len(tasks)):

@@ -22,8 +22,8 @@ from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.train.preflight import default_tolerance, preflight
 from omni_rl.losses.nll import NllLoss
 from omni_rl.models.base import Model
+from omni_rl.models.families.tiny import build_tiny
 from omni_rl.models.options import AutoModelOptions, TinyOmniMoeOptions
-from omni_rl.models.tiny import build_tiny
 
 _LR = 3e-3
 _MOST_UPDATES = 20

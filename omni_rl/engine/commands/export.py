@@ -92,7 +92,7 @@ class Trained:
         keep_as: Path | None = None,
     ) -> None:
         """`keep_as` is where an earlier export at `to` goes. Without it, that one is deleted."""
-        from omni_rl.models.exporting import Precision, write_adapter, write_model
+        from omni_rl.models.weights.exporting import Precision, write_adapter, write_model
 
         base, lora = self.base, self.learner.lora
         if to.resolve() == base.folder:
@@ -122,7 +122,7 @@ class Trained:
 
     def _gap(self, folder: Path, tolerance: float) -> float | None:
         """Nats a token between the export and the learner; None if the checkpoint has no probe."""
-        from omni_rl.models.probe import exported_logprobs
+        from omni_rl.models.forward.probe import exported_logprobs
 
         if not (learnt := self.state.probe):
             return None

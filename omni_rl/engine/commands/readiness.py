@@ -110,7 +110,7 @@ def require_first_rows_fit(options: TrainOptions, splits: ScannedSplits, model: 
 
 def has_weights(model: Model) -> bool:
     """Whether they are on disk, and need no fetching. A local folder without them is refused."""
-    from omni_rl.models.tensor_files import TensorFiles
+    from omni_rl.models.weights.tensor_files import TensorFiles
 
     path = model.options.path
     if path and not Path(path).expanduser().exists() and not TensorFiles.complete(model.folder):

@@ -16,7 +16,7 @@ from omni_rl.engine.storage.run_logger import RunLogger, Validation, flush_logs,
 from omni_rl.engine.train.options import RunOptions
 from omni_rl.engine.train.sources import Batch, BatchSource
 from omni_rl.engine.train.updates import Updater
-from omni_rl.models.probe import probe_example
+from omni_rl.models.forward.probe import probe_example
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model

@@ -25,7 +25,7 @@ from omni_rl.engine.storage.run_logger import Validation
 from omni_rl.engine.train.sources import Rollouts, supervised_examples
 from omni_rl.engine.train.updates import Updater
 from omni_rl.learners.micro_batches import loss_input
-from omni_rl.models.head import Scores
+from omni_rl.models.forward.head import Scores
 
 Check = Callable[[], None]
 _CHUNK = 128  # rows in memory at once

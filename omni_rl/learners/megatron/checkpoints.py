@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from omni_rl.models.tensor_files import TensorFiles, write_tensors
+from omni_rl.models.weights.tensor_files import TensorFiles, write_tensors
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from omni_rl.core.errors import UserError
 from omni_rl.learners.megatron.layout import splits_sequences
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
-from omni_rl.models.attention import PackedLayout
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import DecoderShape
+from omni_rl.models.forward.attention import PackedLayout
 
 # Without Transformer Engine, the router of 0.16.1 reads this name before anything has set it.
 if not hasattr(moe_utils, "te_general_gemm"):

@@ -38,8 +38,8 @@ from omni_rl.learners.rank_results import (
     pass_loss,
     sum_over_ranks,
 )
-from omni_rl.models.head import Scores
-from omni_rl.models.packing import pack
+from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.packing import pack
 
 
 class MegatronLearner:

@@ -9,7 +9,7 @@ from typing import Any
 from megatron.core import parallel_state
 from torch import Tensor
 
-from omni_rl.models.routing import Routing
+from omni_rl.models.forward.routing import Routing
 
 
 def own_routing(routing: Routing | None, sequence_parallel: bool) -> Routing | None:

@@ -23,11 +23,11 @@ from omni_rl.learners.megatron.routing import follow, own_routing
 from omni_rl.learners.megatron.weight_map import Link, WeightMap
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import decoder_shape, rotary_tables
-from omni_rl.models.head import Scores, score_targets
-from omni_rl.models.network import encode_spans
-from omni_rl.models.packing import PackedBatch, PackedRow, Targets
-from omni_rl.models.routing import Routing
-from omni_rl.models.skeleton import replace_values, skeleton, towers
+from omni_rl.models.forward.head import Scores, score_targets
+from omni_rl.models.forward.network import encode_spans
+from omni_rl.models.forward.packing import PackedBatch, PackedRow, Targets
+from omni_rl.models.forward.routing import Routing
+from omni_rl.models.forward.skeleton import replace_values, skeleton, towers
 
 
 class Stage(nn.Module):

@@ -11,7 +11,7 @@ from omni_rl import LearnerSetup
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import TensorFiles, write_shard
+from omni_rl.models.weights.tensor_files import TensorFiles, write_shard
 from omni_rl.testing import FAMILIES, LearnerContract, Stock, cases
 from tests.support.runs import train, words
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni_rl.learners.torch_learner import TorchLearner
-from omni_rl.models.tensor_files import INDEX
+from omni_rl.models.weights.tensor_files import INDEX
 from tests.support.packages import write_files
 from tests.support.runs import lines, train
 from tests.support.tables import question, write_questions

@@ -21,7 +21,7 @@ from omni_rl.engine.train import validator
 from omni_rl.engine.train.sources import RolloutSource
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.models.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import FAMILIES
 from omni_rl.testing.cases import randomise
 from tests.support.runs import assert_same_run, at_step, lines, train, words

@@ -20,7 +20,7 @@ from omni_rl.engine.train.preflight import _judge, _Probe, default_tolerance
 from omni_rl.engine.train.updates import learning_rate
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.media.audio import load_audio
-from omni_rl.models.omni import Omni
+from omni_rl.models.families.omni import Omni
 from omni_rl.samplers.torch_sampler import TorchSampler
 from omni_rl.testing import FAMILIES, Stock
 from omni_rl.testing.cases import ask, clip

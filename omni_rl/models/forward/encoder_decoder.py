@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_rl.models.attention import AttentionLayout
-from omni_rl.models.network import Network, encode_once
-from omni_rl.models.packing import PackedRow
+from omni_rl.models.forward.attention import AttentionLayout
+from omni_rl.models.forward.network import Network, encode_once
+from omni_rl.models.forward.packing import PackedRow
 
 
 class EncoderDecoderNetwork(Network):

@@ -20,14 +20,14 @@ from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.hub import locate
 from omni_rl.core.options import LoraOptions
 from omni_rl.models.base import Model
-from omni_rl.models.exporting import Precision, write_model
-from omni_rl.models.merging import adapted_name, is_adapter
 from omni_rl.models.options import (
     MERGED_PREFIX,
     AutoModelOptions,
     ModelOptions,
     settings_fingerprint,
 )
+from omni_rl.models.weights.exporting import Precision, write_model
+from omni_rl.models.weights.merging import adapted_name, is_adapter
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_rl.core.errors import UserError
 from omni_rl.models.base import Model
-from omni_rl.models.merging import adapted_name
+from omni_rl.models.weights.merging import adapted_name
 
 
 def file_views(model: Model, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

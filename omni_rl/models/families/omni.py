@@ -17,11 +17,11 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media
 from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import sound_track
-from omni_rl.models.audio_attention import batch_windows
 from omni_rl.models.base import Encoded, Model, Prepared
-from omni_rl.models.norms import fuse_norms
+from omni_rl.models.families.vision import Patcher
+from omni_rl.models.forward.audio_attention import batch_windows
+from omni_rl.models.forward.norms import fuse_norms
 from omni_rl.models.options import ModelOptions
-from omni_rl.models.vision import Patcher
 
 HOP = 160  # samples per mel frame
 

@@ -14,11 +14,11 @@ from transformers.masking_utils import create_bidirectional_mask
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import SAMPLE_RATE, Floats
-from omni_rl.models.audio_attention import batch_windows
 from omni_rl.models.audio_lm import AudioLM
 from omni_rl.models.chat import ChatFormat
+from omni_rl.models.families.qwen3_asr_format import Qwen3AsrFormat
+from omni_rl.models.forward.audio_attention import batch_windows
 from omni_rl.models.prompt_format import load_tokenizer
-from omni_rl.models.qwen3_asr_format import Qwen3AsrFormat
 
 _WITH_VLLM = frozenset({"torch", "vllm"})
 

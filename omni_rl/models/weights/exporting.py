@@ -21,8 +21,8 @@ from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.options import LoraOptions
 from omni_rl.models.base import Model
-from omni_rl.models.merging import adapted_name, dithered, with_adapter
-from omni_rl.models.tensor_files import INDEX, write_shard
+from omni_rl.models.weights.merging import adapted_name, dithered, with_adapter
+from omni_rl.models.weights.tensor_files import INDEX, write_shard
 
 Configs = Mapping[str, Mapping[str, Any]]  # JSON files, by name
 

@@ -15,7 +15,7 @@ from tokenizers import pre_tokenizers, trainers
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import atomic_folder
 from omni_rl.models.base import quiet_transformers
-from omni_rl.models.tiny_configs import qwen3_omni_config, qwen25_omni_config
+from omni_rl.models.families.tiny_configs import qwen3_omni_config, qwen25_omni_config
 
 REVISION = 2  # part of the cache folder's name; raise it whenever the built model changes
 _VOCABULARY = 512  # at most

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import LoraOptions
-from omni_rl.models.network import Network
+from omni_rl.models.forward.network import Network
 
 
 def add_adapters(network: Network, options: LoraOptions, seed: int) -> None:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni_rl.core.types import NO_ROUTE, Example, MediaSpan, Prompt
-from omni_rl.models.attention import PackedLayout
 from omni_rl.models.base import Model
-from omni_rl.models.routing import Routing
+from omni_rl.models.forward.attention import PackedLayout
+from omni_rl.models.forward.routing import Routing
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from omni_rl.models.forward.packing import Targets
 from omni_rl.models.options import CHUNK_LOGITS
-from omni_rl.models.packing import Targets
 
 _BANNED = -1e4  # added to a banned logit: probability 0, but unlike -inf, a finite entropy
 

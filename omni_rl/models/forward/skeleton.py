@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni_rl.models.base import Model, quiet_transformers
-from omni_rl.models.network import Network
+from omni_rl.models.forward.network import Network
 
 
 def skeleton(model: Model, dtype: torch.dtype) -> Network:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omni_rl.models.attention import AttentionLayout, PackedLayout, Project
+from omni_rl.models.forward.attention import AttentionLayout, PackedLayout, Project
 
 _FIRST_CAPACITY = 32  # new tokens; the cache doubles when it is full
 

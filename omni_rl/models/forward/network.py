@@ -14,13 +14,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import Media, MediaSpan
-from omni_rl.models.attention import AttentionLayout
 from omni_rl.models.base import Encoded, Model
-from omni_rl.models.cpu_products import prefers_onednn, route_to_onednn
-from omni_rl.models.head import Scores, score_targets
-from omni_rl.models.packing import PackedBatch, PackedRow
-from omni_rl.models.routing import follow_routing
-from omni_rl.models.weight_names import file_views
+from omni_rl.models.forward.attention import AttentionLayout
+from omni_rl.models.forward.cpu_products import prefers_onednn, route_to_onednn
+from omni_rl.models.forward.head import Scores, score_targets
+from omni_rl.models.forward.packing import PackedBatch, PackedRow
+from omni_rl.models.forward.routing import follow_routing
+from omni_rl.models.weights.weight_names import file_views
 
 MediaEncoder: TypeAlias = Callable[[Any, Sequence[Media]], list[Encoded]]
 

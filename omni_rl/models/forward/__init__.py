@@ -1,0 +1,1 @@
+"""The packed forward pass, which the torch sampler and the learners share."""

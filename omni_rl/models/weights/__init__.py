@@ -1,0 +1,1 @@
+"""A model's files: reading and naming tensors, merging adapters, and exporting."""
