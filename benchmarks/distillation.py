@@ -12,7 +12,7 @@ from pathlib import Path
 import omni_rl
 from omni_rl import Splits, Task
 from omni_rl.algos.distill import DistillOptions
-from omni_rl.data.audiomcq import AudioMcqOptions
+from omni_rl.data.sets.audiomcq import AudioMcqOptions
 from omni_rl.engine.report.terminal import report
 from omni_rl.models.families.tiny import build_tiny
 

@@ -1,1 +1,1 @@
-"""Data sets: each plugin turns files into lazy sequences of tasks."""
+"""Turning files into lazy sequences of tasks. The modules here read a row's cells."""

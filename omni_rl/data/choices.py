@@ -11,8 +11,8 @@ from string import ascii_uppercase
 from typing import Any, Literal, TypeAlias
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.rows import Row, Table, brief, cell_text, column_key
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, Table, brief, cell_text, column_key
 from omni_rl.scoring.answers import parse_reply
 
 AnswerFormat: TypeAlias = Literal["text", "letter", "index0", "index1"]

@@ -10,10 +10,10 @@ import numpy as np
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.types import Kind, Media, Waveform
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.paths import find_file
-from omni_rl.data.rows import Row, brief, is_blank
 from omni_rl.data.segments import own_segment
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.paths import find_file
+from omni_rl.data.tables.rows import Row, brief, is_blank
 
 _RATE_KEYS = ("sampling_rate", "sample_rate", "rate", "sr")
 _MAX_CHANNELS = 64

@@ -13,11 +13,11 @@ from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import Options
 from omni_rl.core.types import Kind, Media, Message, Task
 from omni_rl.data.clips import read_clips
-from omni_rl.data.json_cells import parse_cell
 from omni_rl.data.messages import as_targets, read_messages
-from omni_rl.data.rows import Row, Table, brief, column_key
 from omni_rl.data.segments import TimeColumns, is_time_column
 from omni_rl.data.table_data import TableDataOptions
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, Table, brief, column_key
 from omni_rl.data.tool_calls import read_tools, without_padding
 from omni_rl.data.unread import media_cells, require_no_unread_media
 

@@ -11,8 +11,8 @@ from pydantic import PrivateAttr
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Splits, Task
-from omni_rl.data.rows import column_key
 from omni_rl.data.table_data import TableDataOptions
+from omni_rl.data.tables.rows import column_key
 
 # The `data` choice that reads a data set with one of these columns. The first match wins.
 _READERS = {
@@ -56,7 +56,7 @@ def with_data(options: DataOptions, data: Any) -> DataOptions:
             f'data={options.plugin} cannot read a Dataset. Use "data=chat" or the like.'
         )
 
-    from omni_rl.data.arrow_tables import dataset_table
+    from omni_rl.data.tables.arrow_tables import dataset_table
 
     fingerprints = ",".join(f"{name}:{rows._fingerprint}" for name, rows in datasets.items())
     return options.with_tables(

@@ -11,9 +11,9 @@ from typing import Any, get_args
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.types import Kind, Media, Message, Role
 from omni_rl.data.clips import decode_base64, read_clip, read_clips
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.rows import Row, brief, cell_text
 from omni_rl.data.segments import own_segment
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, brief, cell_text
 from omni_rl.data.tool_calls import calls_text
 
 _ROLES: dict[str, Role] = {

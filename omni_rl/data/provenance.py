@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.core.types import Media, Task
-from omni_rl.data.rows import column_key
+from omni_rl.data.tables.rows import column_key
 from omni_rl.scoring.clusters import Voice
 
 # The best first, as `column_key` spells them.

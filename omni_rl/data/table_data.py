@@ -16,9 +16,9 @@ from omni_rl.core.hub import locate
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Splits, Task
-from omni_rl.data.paths import windows_prefix
-from omni_rl.data.rows import Row, Table, column_key
-from omni_rl.data.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
+from omni_rl.data.tables.paths import windows_prefix
+from omni_rl.data.tables.rows import Row, Table, column_key
+from omni_rl.data.tables.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
 
 # Takes a row and the id to give it. A `BadRowError` that it raises gets the row's place in front.
 RowParser: TypeAlias = Callable[[Row, str], Task]

@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.rows import Row, brief, cell_text
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, brief, cell_text
 
 
 def read_tools(cell: Any, row: Row) -> list[dict[str, Any]]:

@@ -10,8 +10,8 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Task
 from omni_rl.data.clips import spelt_out
-from omni_rl.data.paths import AUDIO_SUFFIXES, PICTURE_SUFFIXES, find_file
-from omni_rl.data.rows import Row, column_key
+from omni_rl.data.tables.paths import AUDIO_SUFFIXES, PICTURE_SUFFIXES, find_file
+from omni_rl.data.tables.rows import Row, column_key
 
 _SUFFIXES = tuple(AUDIO_SUFFIXES | PICTURE_SUFFIXES)
 _EMBEDDED = ("data:audio/", "data:image/", "data:video/")

@@ -15,9 +15,9 @@ from pydantic import BaseModel, ValidationError
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.rows import Row
-from omni_rl.data.text_files import MAX_ROW_CHARS
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row
+from omni_rl.data.tables.text_files import MAX_ROW_CHARS
 from omni_rl.data.tool_calls import without_padding
 
 COLUMN = "omni_rl"

@@ -8,7 +8,7 @@ from omni_rl import Group, Message, Prompt, Trajectory, Turn, UserError
 from omni_rl.algos.distill import DistillOptions, Teacher
 from omni_rl.cli.main import main
 from omni_rl.core.types import Routes, turn_example
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.train.updates import Updater
 from tests.support.runs import lines
 from tests.support.tables import question, write_clip, write_jsonl

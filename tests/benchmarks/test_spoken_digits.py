@@ -5,8 +5,8 @@ import pytest
 import soundfile
 
 from benchmarks import spoken_digits as digits
-from omni_rl.data.asr.options import AsrOptions
-from omni_rl.data.audiomcq import AudioMcqOptions
+from omni_rl.data.sets.asr.options import AsrOptions
+from omni_rl.data.sets.audiomcq import AudioMcqOptions
 from omni_rl.engine.dataset.splits import open_splits
 from tests.support.tables import tone
 

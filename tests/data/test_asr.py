@@ -11,7 +11,7 @@ import soundfile
 
 from omni_rl.cli.main import main
 from omni_rl.core.errors import UserError
-from omni_rl.data.asr.options import AsrOptions
+from omni_rl.data.sets.asr.options import AsrOptions
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.media.audio import load_audio, wav_bytes
 from tests.support.runs import lines, train

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data import cache, text_tables
-from omni_rl.data.spool import Spool
-from omni_rl.data.tables import read_table
+from omni_rl.data.tables import cache, text_tables
+from omni_rl.data.tables.spool import Spool
+from omni_rl.data.tables.tables import read_table
 from tests.support.tables import question, rewrite, write_jsonl
 
 LINES = b'{"a": 1}\n\nnot JSON\n{"b": 1, "b": 2}\n[1]\n{"a": "\\ud800", "c": NaN}\n{"d": 4}\n'

@@ -3,7 +3,7 @@ import base64
 import pytest
 
 from omni_rl.core.types import Media, Message
-from omni_rl.data.chat import ChatOptions
+from omni_rl.data.sets.chat import ChatOptions
 from tests.support.tables import faults, write_jsonl
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media, Message
-from omni_rl.data.asr.options import AsrOptions
-from omni_rl.data.audio_folder import AudioFolderOptions
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.mcq import McqOptions
-from omni_rl.data.preference import PreferenceOptions
+from omni_rl.data.sets.asr.options import AsrOptions
+from omni_rl.data.sets.audio_folder import AudioFolderOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.mcq import McqOptions
+from omni_rl.data.sets.preference import PreferenceOptions
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.media.audio import wav_bytes
 from tests.support.tables import question, tone, write_clip, write_jsonl

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 from omni_rl.core.errors import UserError
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.mcq import McqOptions
-from omni_rl.data.preference import PreferenceOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.mcq import McqOptions
+from omni_rl.data.sets.preference import PreferenceOptions
 from omni_rl.engine.evaluate.predictions import read_predictions
 from tests.support.tables import faults, question, write_clip, write_jsonl
 
@@ -201,7 +201,7 @@ def test_a_flat_folder_from_windows_is_found(tmp_path):
 CAPPED = """
 import resource, sys
 from omni_rl import UserError
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.mcq import McqOptions
 resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 try:

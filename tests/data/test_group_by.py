@@ -2,7 +2,7 @@ import pytest
 
 from omni_rl.agents.video.data import LongTvqaOptions
 from omni_rl.core.errors import UserError
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.dataset.splits import open_splits
 from tests.support.tables import faults, question, write_jsonl, write_questions
 

@@ -7,7 +7,7 @@ import pytest
 import omni_rl
 from omni_rl import Task
 from omni_rl.cli.main import main
-from omni_rl.data.letter_benchmarks import DailyOmniOptions, OmniBenchOptions
+from omni_rl.data.sets.letter_benchmarks import DailyOmniOptions, OmniBenchOptions
 from omni_rl.scoring.letter_rules import daily_omni_verdict, mmsu_verdict, omnibench_verdict
 from omni_rl.testing import cases
 from tests.support.tables import write_clip, write_jsonl

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data import text_files
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.mcq import McqOptions
+from omni_rl.data.tables import text_files
 from omni_rl.media.audio import load_audio, wav_bytes
 from tests.support.tables import faults, question, tone, write_clip, write_jsonl
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pytest
 
 from omni_rl.core.errors import UserError
-from omni_rl.data.asr.options import AsrOptions
-from omni_rl.data.audio_folder import AudioFolderOptions
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.mcq import McqOptions
-from omni_rl.data.preference import PreferenceOptions
+from omni_rl.data.sets.asr.options import AsrOptions
+from omni_rl.data.sets.audio_folder import AudioFolderOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.mcq import McqOptions
+from omni_rl.data.sets.preference import PreferenceOptions
 from tests.support.tables import faults, question, write_clip, write_jsonl
 
 ROUNDS = 30

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pytest
 
 from omni_rl.core.errors import UserError
-from omni_rl.data.audio_folder import AudioFolderOptions
-from omni_rl.data.audiomcq import AudioMcqOptions
-from omni_rl.data.avqa import AvqaOptions
-from omni_rl.data.benchmarks import MmauOptions
-from omni_rl.data.sounds import LABELS, SoundsOptions
+from omni_rl.data.sets.audio_folder import AudioFolderOptions
+from omni_rl.data.sets.audiomcq import AudioMcqOptions
+from omni_rl.data.sets.avqa import AvqaOptions
+from omni_rl.data.sets.benchmarks import MmauOptions
+from omni_rl.data.sets.sounds import LABELS, SoundsOptions
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.media.audio import load_audio, wav_bytes
 from tests.support.tables import faults, question, tone, write_clip, write_jsonl

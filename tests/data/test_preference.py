@@ -3,8 +3,8 @@ import json
 import pytest
 
 from omni_rl import BadRowError, Media, Message, UserError
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.preference import PreferenceOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.preference import PreferenceOptions
 from tests.support.tables import write_jsonl
 
 

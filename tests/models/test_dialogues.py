@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from omni_rl import Message, Task
-from omni_rl.data.chat import ChatOptions
+from omni_rl.data.sets.chat import ChatOptions
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.models.options import AutoModelOptions
 from omni_rl.testing import FAMILIES, Stock, cases

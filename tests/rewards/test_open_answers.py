@@ -5,7 +5,7 @@ import sacrebleu
 
 import omni_rl
 from omni_rl import Message, Task, Trajectory
-from omni_rl.data.chat import ChatOptions
+from omni_rl.data.sets.chat import ChatOptions
 from omni_rl.rewards.answer import ChoiceOptions, ExactAlnumOptions
 from omni_rl.rewards.chrf import ChrfRewardOptions
 from omni_rl.rewards.error_rates import WerRewardOptions

@@ -12,7 +12,7 @@ from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.config.reward_files import _run
 from omni_rl.config.validation import restore
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.rewards.peers import columns_of

@@ -9,8 +9,8 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media, Task
 from omni_rl.data.clips import read_clips
 from omni_rl.data.messages import read_messages
-from omni_rl.data.rows import Row, Table, is_blank
 from omni_rl.data.table_data import RowParser, TableDataOptions
+from omni_rl.data.tables.rows import Row, Table, is_blank
 
 REQUEST = "responses_create_params"  # the key of a row's first request to the policy
 _AUDIO_KEYS = ("audio_data", "audio_path", "audio_paths")

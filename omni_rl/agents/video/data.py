@@ -15,9 +15,9 @@ from omni_rl.core.files import read_json
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Message, Splits, Task
 from omni_rl.data.messages import read_messages
-from omni_rl.data.questions import seeded_order
-from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.sets.questions import seeded_order
 from omni_rl.data.table_data import RowParser, TableDataOptions
+from omni_rl.data.tables.rows import Row, Table, brief
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.types import Group, Task, Trajectory
-from omni_rl.data.rows import brief
+from omni_rl.data.tables.rows import brief
 from omni_rl.engine.commands.guesses import SilentRow, known_rows
 from omni_rl.engine.commands.options import FilterOptions
 from omni_rl.engine.commands.row_writer import RowWriter

@@ -36,7 +36,7 @@ from omni_rl.core.options import (
 from omni_rl.core.sequences import mapped
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.mix import sources_of
-from omni_rl.data.text_files import Encoding
+from omni_rl.data.tables.text_files import Encoding
 from omni_rl.engine.train.options import RunOptions
 from omni_rl.metrics.accuracy import AccuracyOptions
 from omni_rl.models.options import ModelOptions

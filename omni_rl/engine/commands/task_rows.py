@@ -12,10 +12,10 @@ import soundfile
 from omni_rl.core.files import write_atomically
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Media, Task, Waveform
-from omni_rl.data.chat import ChatOptions, is_chat_column
 from omni_rl.data.context import is_context_column
-from omni_rl.data.preference import is_preference_column
-from omni_rl.data.rows import Row
+from omni_rl.data.sets.chat import ChatOptions, is_chat_column
+from omni_rl.data.sets.preference import is_preference_column
+from omni_rl.data.tables.rows import Row
 from omni_rl.data.unread import media_cells
 from omni_rl.data.written import COLUMN, Source, installed_set
 

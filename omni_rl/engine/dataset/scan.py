@@ -19,9 +19,9 @@ from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Media, Task
-from omni_rl.data.cache import CacheEntry
 from omni_rl.data.provenance import file_of, is_whole, named_recording, speaker_of
 from omni_rl.data.table_data import TableTasks
+from omni_rl.data.tables.cache import CacheEntry
 from omni_rl.engine.dataset.chunks import map_chunks
 from omni_rl.engine.dataset.hold_out import first_equal, group_by_clip
 from omni_rl.engine.dataset.prompts import with_prompt_settings

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.json_cells import parse_cell
-from omni_rl.data.rows import Row, column_key
-from omni_rl.data.tables import read_table
-from omni_rl.data.text_files import EncodingError
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, column_key
+from omni_rl.data.tables.tables import read_table
+from omni_rl.data.tables.text_files import EncodingError
 from omni_rl.engine.evaluate.replies import Reply
 from omni_rl.engine.evaluate.scorer import Replies
 

@@ -5,7 +5,7 @@ import soundfile
 
 from omni_rl.cli.main import main
 from omni_rl.core.errors import UserError
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
 from omni_rl.models.base import Model
 from omni_rl.models.options import TinyOmniOptions

@@ -13,9 +13,9 @@ import omni_rl
 from omni_rl import Media, Message, Task, UserError
 from omni_rl.cli.main import main
 from omni_rl.config import compose
-from omni_rl.data.chat import ChatOptions
-from omni_rl.data.mcq import McqOptions
-from omni_rl.data.preference import PreferenceOptions
+from omni_rl.data.sets.chat import ChatOptions
+from omni_rl.data.sets.mcq import McqOptions
+from omni_rl.data.sets.preference import PreferenceOptions
 from omni_rl.engine.commands.guesses import SilentRow, known_rows
 from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.media.audio import load_audio

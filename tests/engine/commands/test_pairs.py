@@ -5,8 +5,8 @@ import pytest
 
 from omni_rl import Message
 from omni_rl.cli.main import main
-from omni_rl.data.preference import PreferenceOptions
-from omni_rl.data.sounds import SoundsOptions
+from omni_rl.data.sets.preference import PreferenceOptions
+from omni_rl.data.sets.sounds import SoundsOptions
 from omni_rl.engine.rollout.episodes import TokenChat
 from omni_rl.media.audio import load_audio
 from omni_rl.testing import FAMILIES

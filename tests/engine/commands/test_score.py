@@ -7,8 +7,8 @@ import pytest
 
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
-from omni_rl.data.benchmarks import MmarOptions, MmauOptions
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.benchmarks import MmarOptions, MmauOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.commands.options import ScoreOptions
 from omni_rl.engine.commands.score import score
 from omni_rl.engine.evaluate.selection import select_rows

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from omni_rl import Media, Message, Task, UserError
 from omni_rl.cli.main import main
 from omni_rl.config import compose
-from omni_rl.data.asr.options import AsrOptions
-from omni_rl.data.benchmarks import MmarOptions
 from omni_rl.data.in_memory import TasksOptions, with_data
+from omni_rl.data.sets.asr.options import AsrOptions
+from omni_rl.data.sets.benchmarks import MmarOptions
 from omni_rl.engine.dataset.scan import scan_rows
 from omni_rl.engine.dataset.splits import open_splits, split_dataset
 from omni_rl.engine.evaluate.selection import select_rows

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from omni_rl.core.errors import BadRowError, OmniError
-from omni_rl.data.asr.options import AsrOptions
-from omni_rl.data.mcq import McqOptions
+from omni_rl.data.sets.asr.options import AsrOptions
+from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.dataset import chunks, scan
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
 from omni_rl.engine.dataset.loader import TokenizedSplit

@@ -14,7 +14,7 @@ from omni_rl import Example, OptimOptions, Prompt, Splits, Waveform
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.core.errors import PreflightError
-from omni_rl.data.sounds import SoundsOptions
+from omni_rl.data.sets.sounds import SoundsOptions
 from omni_rl.engine.dataset.splits import open_splits
 from omni_rl.engine.train.preflight import _judge, _Probe, default_tolerance
 from omni_rl.engine.train.updates import learning_rate

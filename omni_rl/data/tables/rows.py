@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
-from omni_rl.data.json_cells import parse_cell
+from omni_rl.data.tables.json_cells import parse_cell
 
 MAX_TEXT_CHARS = 1_000_000
 

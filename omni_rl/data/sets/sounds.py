@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from omni_rl.core.errors import UserError
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media, Splits, Task, Waveform
-from omni_rl.data.questions import QuestionOptions
+from omni_rl.data.sets.questions import QuestionOptions
 
 LABELS = ("beep", "rise", "fall", "siren", "buzz", "bell", "hiss", "click")
 QUESTION = "Which sound is this?"

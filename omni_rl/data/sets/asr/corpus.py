@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.paths import is_audio
-from omni_rl.data.rows import Row, Table
-from omni_rl.data.spool import spool, with_columns
-from omni_rl.data.tables import media_folders, walk
-from omni_rl.data.text_files import numbered_lines
+from omni_rl.data.tables.paths import is_audio
+from omni_rl.data.tables.rows import Row, Table
+from omni_rl.data.tables.spool import spool, with_columns
+from omni_rl.data.tables.tables import media_folders, walk
+from omni_rl.data.tables.text_files import numbered_lines
 
 # Where an utterance stands ("train/text, line 7"), and its cells or the reason that it has none.
 Utterance: TypeAlias = tuple[str, Mapping[str, Any] | BadRowError]

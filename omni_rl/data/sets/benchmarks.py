@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.choices import AnswerFormat, OptionLetters
-from omni_rl.data.mcq import USUAL_COLUMNS, AnswerFormatOption, McqOptions
-from omni_rl.data.rows import Row, Table
-from omni_rl.data.tables import card_splits
+from omni_rl.data.sets.mcq import USUAL_COLUMNS, AnswerFormatOption, McqOptions
+from omni_rl.data.tables.rows import Row, Table
+from omni_rl.data.tables.tables import card_splits
 from omni_rl.scoring.answers import is_correct_official
 
 log = logging.getLogger(__name__)

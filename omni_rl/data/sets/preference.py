@@ -13,11 +13,11 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Task
-from omni_rl.data.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.messages import listed, read_reply, reply_text
-from omni_rl.data.rows import Row, Table, brief, column_key
+from omni_rl.data.sets.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.table_data import RowParser
-from omni_rl.data.tables import join_tables, read_table
+from omni_rl.data.tables.rows import Row, Table, brief, column_key
+from omni_rl.data.tables.tables import join_tables, read_table
 
 log = logging.getLogger(__name__)
 

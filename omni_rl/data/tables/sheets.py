@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.paths import is_audio
-from omni_rl.data.rows import Record, brief, column_key
-from omni_rl.data.text_files import EncodingError, read_lines
+from omni_rl.data.tables.paths import is_audio
+from omni_rl.data.tables.rows import Record, brief, column_key
+from omni_rl.data.tables.text_files import EncodingError, read_lines
 
 log = logging.getLogger(__name__)
 

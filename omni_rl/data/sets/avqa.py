@@ -6,8 +6,8 @@ import re
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.data.choices import clean_options
-from omni_rl.data.mcq import AnswerFormatOption, Layout, McqOptions
-from omni_rl.data.rows import Row, Table
+from omni_rl.data.sets.mcq import AnswerFormatOption, Layout, McqOptions
+from omni_rl.data.tables.rows import Row, Table
 
 
 class AvqaOptions(McqOptions):

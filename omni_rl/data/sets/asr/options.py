@@ -8,13 +8,13 @@ from pathlib import Path
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import Message, Task
-from omni_rl.data.asr import common_voice, kaldi, layouts, lhotse
-from omni_rl.data.asr.corpus import Corpus
-from omni_rl.data.asr.manifest import TEXT_FILE, USUAL_COLUMNS, AsrColumns, Manifest
 from omni_rl.data.context import ContextOptions
-from omni_rl.data.rows import Row, Table, column_key
+from omni_rl.data.sets.asr import common_voice, kaldi, layouts, lhotse
+from omni_rl.data.sets.asr.corpus import Corpus
+from omni_rl.data.sets.asr.manifest import TEXT_FILE, USUAL_COLUMNS, AsrColumns, Manifest
 from omni_rl.data.table_data import RowParser
-from omni_rl.data.tables import join_tables, read_table
+from omni_rl.data.tables.rows import Row, Table, column_key
+from omni_rl.data.tables.tables import join_tables, read_table
 
 
 class AsrOptions(ContextOptions):

@@ -15,9 +15,9 @@ from omni_rl.data import choices
 from omni_rl.data.choices import AnswerFormat, OptionLetters
 from omni_rl.data.clips import read_clips
 from omni_rl.data.context import Context, ContextOptions, PictureColumns
-from omni_rl.data.questions import QuestionOptions
-from omni_rl.data.rows import Row, Table, brief, cell_text
+from omni_rl.data.sets.questions import QuestionOptions
 from omni_rl.data.table_data import RowParser
+from omni_rl.data.tables.rows import Row, Table, brief, cell_text
 from omni_rl.scoring.answers import tagged_span
 
 AnswerFormatOption = Literal["auto", AnswerFormat]

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.asr.corpus import Corpus, Utterance, by_folder, several_files
-from omni_rl.data.paths import is_audio
-from omni_rl.data.rows import Table
-from omni_rl.data.tables import split_named_in
+from omni_rl.data.sets.asr.corpus import Corpus, Utterance, by_folder, several_files
+from omni_rl.data.tables.paths import is_audio
+from omni_rl.data.tables.rows import Table
+from omni_rl.data.tables.tables import split_named_in
 
 _NOTES = {"readme", "license", "licence", "copying", "notice", "citation"}
 

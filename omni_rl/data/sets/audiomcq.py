@@ -13,9 +13,9 @@ import numpy as np
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Task
 from omni_rl.data.choices import OptionLetters
-from omni_rl.data.mcq import AnswerFormatOption, McqOptions
-from omni_rl.data.rows import Row, Table, column_key
+from omni_rl.data.sets.mcq import AnswerFormatOption, McqOptions
 from omni_rl.data.table_data import RowParser
+from omni_rl.data.tables.rows import Row, Table, column_key
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.asr.corpus import Corpus, Utterance
-from omni_rl.data.rows import Row, Table, column_key
+from omni_rl.data.sets.asr.corpus import Corpus, Utterance
+from omni_rl.data.tables.rows import Row, Table, column_key
 
 _COLUMNS = {"clientid", "path", "sentence"}  # as `column_key` spells them
 _HEADER_LINES = 20  # title rows may stand above the header

@@ -17,9 +17,9 @@ import yaml
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.fingerprint import fingerprint
-from omni_rl.data.rows import Row, Table, brief
-from omni_rl.data.text_files import suffix_of
-from omni_rl.data.text_tables import (
+from omni_rl.data.tables.rows import Row, Table, brief
+from omni_rl.data.tables.text_files import suffix_of
+from omni_rl.data.tables.text_tables import (
     CSV_SUFFIXES,
     EXCEL_SUFFIXES,
     JSON_SUFFIXES,
@@ -49,7 +49,7 @@ def read_table(
         name, suffix = os.path.relpath(file, root), file.suffix.lower()
         folders = media_folders(file.parent, root, media_root)
         if suffix in _ARROW_SUFFIXES:
-            from omni_rl.data.arrow_tables import read_arrow_table
+            from omni_rl.data.tables.arrow_tables import read_arrow_table
 
             tables.append(read_arrow_table(file, name, folders))
         elif suffix in EXCEL_SUFFIXES or suffix_of(file) in JSON_SUFFIXES + CSV_SUFFIXES:

@@ -8,11 +8,9 @@ from typing import Any, Literal
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
-from omni_rl.data import choices, mcq
+from omni_rl.data import choices
 from omni_rl.data.choices import OptionLetters
 from omni_rl.data.context import Context
-from omni_rl.data.conversations import ConversationColumns, ConversationOptions
-from omni_rl.data.json_cells import parse_cell
 from omni_rl.data.messages import (
     as_targets,
     ends_in_reply,
@@ -21,8 +19,11 @@ from omni_rl.data.messages import (
     reply_text,
     with_thought,
 )
-from omni_rl.data.rows import Row, Table, cell_text, column_key
+from omni_rl.data.sets import mcq
+from omni_rl.data.sets.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.table_data import RowParser
+from omni_rl.data.tables.json_cells import parse_cell
+from omni_rl.data.tables.rows import Row, Table, cell_text, column_key
 from omni_rl.data.written import COLUMN, Source, installed_set, scored_as
 from omni_rl.scoring.answers import is_correct_official, parse_reply, tagged_reply
 

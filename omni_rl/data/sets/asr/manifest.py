@@ -6,14 +6,15 @@ from pathlib import Path
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media
-from omni_rl.data import mcq, segments
+from omni_rl.data import segments
 from omni_rl.data.clips import read_clips
 from omni_rl.data.context import ContextColumns
-from omni_rl.data.paths import find_file
-from omni_rl.data.rows import Row, Table, cell_text, column_key
 from omni_rl.data.segments import require_plain_path
-from omni_rl.data.text_files import numbered_lines
-from omni_rl.data.text_tables import is_sheet
+from omni_rl.data.sets import mcq
+from omni_rl.data.tables.paths import find_file
+from omni_rl.data.tables.rows import Row, Table, cell_text, column_key
+from omni_rl.data.tables.text_files import numbered_lines
+from omni_rl.data.tables.text_tables import is_sheet
 
 # For each role, its usual column names by rank.
 USUAL_COLUMNS = {

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.asr.corpus import Corpus, Utterance, by_folder, several_files, split_key
-from omni_rl.data.rows import Table
+from omni_rl.data.sets.asr.corpus import Corpus, Utterance, by_folder, several_files, split_key
+from omni_rl.data.tables.rows import Table
 
 
 def transcripts(files: Iterable[Path]) -> Iterator[Path]:

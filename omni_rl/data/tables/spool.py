@@ -16,9 +16,9 @@ from typing import Any, Self
 from zipfile import ZipFile
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.json_cells import parse_json
-from omni_rl.data.rows import Record, Row, Table
-from omni_rl.data.sheets import MergedRowsError
+from omni_rl.data.tables.json_cells import parse_json
+from omni_rl.data.tables.rows import Record, Row, Table
+from omni_rl.data.tables.sheets import MergedRowsError
 
 _FAULT = "\0fault"  # the key under which a record holds its fault
 _BLOCK_BYTES = 1 << 20

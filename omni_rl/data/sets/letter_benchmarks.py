@@ -10,12 +10,12 @@ from typing import Any
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.types import Kind, Media, Task
 from omni_rl.data import choices
-from omni_rl.data.benchmarks import BenchmarkOptions
 from omni_rl.data.choices import AnswerFormat, OptionLetters
 from omni_rl.data.clips import read_clips
-from omni_rl.data.mcq import AnswerFormatOption, Layout
-from omni_rl.data.paths import find_file
-from omni_rl.data.rows import Row, Table, brief, column_key
+from omni_rl.data.sets.benchmarks import BenchmarkOptions
+from omni_rl.data.sets.mcq import AnswerFormatOption, Layout
+from omni_rl.data.tables.paths import find_file
+from omni_rl.data.tables.rows import Row, Table, brief, column_key
 from omni_rl.scoring import letter_rules
 
 _FOUR_OPTIONS = re.compile(r"\s*(A\..*?)(B\..*?)(C\..*?)(D\..*)", re.DOTALL)

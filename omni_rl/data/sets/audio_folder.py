@@ -12,15 +12,15 @@ from pydantic import Field
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Task
-from omni_rl.data import mcq
 from omni_rl.data.clips import read_clips
 from omni_rl.data.context import ContextOptions, PictureColumns
-from omni_rl.data.paths import is_audio
-from omni_rl.data.questions import QuestionOptions, seeded_order
-from omni_rl.data.rows import Record, Row, Table
-from omni_rl.data.spool import spool
+from omni_rl.data.sets import mcq
+from omni_rl.data.sets.questions import QuestionOptions, seeded_order
 from omni_rl.data.table_data import RowParser
-from omni_rl.data.tables import SPLIT_NAMES, find_tables, walk
+from omni_rl.data.tables.paths import is_audio
+from omni_rl.data.tables.rows import Record, Row, Table
+from omni_rl.data.tables.spool import spool
+from omni_rl.data.tables.tables import SPLIT_NAMES, find_tables, walk
 
 _METADATA = ["metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet"]
 _METADATA += ["metadata.xlsx", "metadata.csv.gz", "metadata.jsonl.gz"]

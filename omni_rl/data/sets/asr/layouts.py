@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import UserError
-from omni_rl.data.asr import common_voice, kaldi, lhotse, librispeech, text_files
-from omni_rl.data.asr.corpus import Corpus
-from omni_rl.data.paths import is_audio
-from omni_rl.data.rows import Table
-from omni_rl.data.tables import (
+from omni_rl.data.sets.asr import common_voice, kaldi, lhotse, librispeech, text_files
+from omni_rl.data.sets.asr.corpus import Corpus
+from omni_rl.data.tables.paths import is_audio
+from omni_rl.data.tables.rows import Table
+from omni_rl.data.tables.tables import (
     SPLIT_NAMES,
     find_tables,
     is_packed_table,

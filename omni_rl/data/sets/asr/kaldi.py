@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.asr.corpus import Corpus, Utterance, split_key
-from omni_rl.data.rows import Table, brief
 from omni_rl.data.segments import require_plain_path
+from omni_rl.data.sets.asr.corpus import Corpus, Utterance, split_key
+from omni_rl.data.tables.rows import Table, brief
 
 FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2lang")
 

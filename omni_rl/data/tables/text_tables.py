@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from omni_rl.core.fingerprint import fingerprint
-from omni_rl.data.cache import MAX_BYTES, CacheEntry
-from omni_rl.data.json_tables import json_records
-from omni_rl.data.rows import Record, Table
-from omni_rl.data.sheets import UnquotedError, csv_records, excel_records
-from omni_rl.data.spool import Spool, spool
-from omni_rl.data.text_files import open_text, suffix_of
+from omni_rl.data.tables.cache import MAX_BYTES, CacheEntry
+from omni_rl.data.tables.json_tables import json_records
+from omni_rl.data.tables.rows import Record, Table
+from omni_rl.data.tables.sheets import UnquotedError, csv_records, excel_records
+from omni_rl.data.tables.spool import Spool, spool
+from omni_rl.data.tables.text_files import open_text, suffix_of
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")

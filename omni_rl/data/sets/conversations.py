@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
 from omni_rl.core.types import Kind, Media, Message, Task
-from omni_rl.data import mcq
 from omni_rl.data.context import PICTURE_COLUMNS, Context, ContextColumns, ContextOptions
 from omni_rl.data.messages import listed, read_messages
-from omni_rl.data.rows import Row, Table
+from omni_rl.data.sets import mcq
+from omni_rl.data.tables.rows import Row, Table
 from omni_rl.data.written import COLUMN, Source
 
 

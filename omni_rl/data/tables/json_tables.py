@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.json_cells import parse_json
-from omni_rl.data.rows import Record, column_key
-from omni_rl.data.text_files import MAX_ROW_CHARS, read_lines
+from omni_rl.data.tables.json_cells import parse_json
+from omni_rl.data.tables.rows import Record, column_key
+from omni_rl.data.tables.text_files import MAX_ROW_CHARS, read_lines
 
 # A document is parsed whole. JSON Lines has neither limit.
 MAX_JSON_CHARS = 256_000_000

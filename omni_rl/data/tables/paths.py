@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.rows import Row, Table, brief
+from omni_rl.data.tables.rows import Row, Table, brief
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au"}
 AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr", ".mka", ".w64", ".rf64"}

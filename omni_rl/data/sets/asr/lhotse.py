@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.data.rows import Row, Table, brief, cell_text
 from omni_rl.data.segments import ROUNDING, read_seconds
-from omni_rl.data.spool import with_columns
-from omni_rl.data.text_tables import JSON_SUFFIXES, is_gzipped
+from omni_rl.data.tables.rows import Row, Table, brief, cell_text
+from omni_rl.data.tables.spool import with_columns
+from omni_rl.data.tables.text_tables import JSON_SUFFIXES, is_gzipped
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")  # `Cut` is MonoCut's name in older manifests
 _SAVE_AUDIO = "Write the cuts' audio to files first, with Lhotse's CutSet.save_audios."

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.fingerprint import fingerprint
-from omni_rl.data.json_cells import MAX_NESTING
-from omni_rl.data.rows import Row, Table
+from omni_rl.data.tables.json_cells import MAX_NESTING
+from omni_rl.data.tables.rows import Row, Table
 
 
 def read_arrow_table(path: Path, name: str, folders: tuple[Path, ...]) -> Table:
