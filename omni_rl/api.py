@@ -17,8 +17,8 @@ from omni_rl.config.validation import restore_part
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import Options
 from omni_rl.core.types import Media, Waveform
-from omni_rl.engine.commands.options import TrainedModel
 from omni_rl.engine.evaluate.result import EvalResult
+from omni_rl.engine.options.train import TrainedModel
 from omni_rl.engine.report.folders import read_lines
 from omni_rl.engine.storage.checkpoints import (
     Checkpoints,

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.core.options import Options
 
-_TRAIN = "omni_rl.engine.commands.options:TrainOptions"
+_TRAIN = "omni_rl.engine.options.train:TrainOptions"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ COMMANDS = {
     "demo": Command(
         "Teach a tiny model to listen, on a CPU: SFT, then GRPO.",
         "run.dir=runs/demo",
-        "omni_rl.engine.commands.options:DemoOptions",
+        "omni_rl.engine.options.train:DemoOptions",
         "omni_rl.engine.commands.demo:demo",
         preset="demo",
     ),
@@ -56,46 +56,46 @@ COMMANDS = {
     "doctor": Command(
         "Try this machine's back ends on a tiny model, and print a line for each stage.",
         "learner=megatron sampler=vllm cluster=ray cluster.workers_per_node=2",
-        "omni_rl.engine.commands.options:DoctorOptions",
+        "omni_rl.engine.options.tools:DoctorOptions",
         "omni_rl.engine.commands.doctor:doctor",
     ),
     "eval": Command(
         "Score a model, an exported folder or a checkpoint on a data set.",
         "model.path=runs/first/model data=mmau",
-        "omni_rl.engine.commands.options:EvalOptions",
+        "omni_rl.engine.options.evaluate:EvalOptions",
         "omni_rl.api:evaluate",
         preset="eval",
     ),
     "score": Command(
         "Score a file of predictions, with no model and no audio.",
         "data=mmau data.path=mmau-test-mini.json predictions=predictions.json",
-        "omni_rl.engine.commands.options:ScoreOptions",
+        "omni_rl.engine.options.evaluate:ScoreOptions",
         "omni_rl.api:score",
     ),
     "infer": Command(
         "Print a model's reply to clips and a prompt.",
         "model.path=runs/first audio=clip.m4a 'prompt=What is heard?'",
-        "omni_rl.engine.commands.options:InferOptions",
+        "omni_rl.engine.options.tools:InferOptions",
         "omni_rl.api:infer",
         preset="eval",
     ),
     "filter": Command(
         "Write the rows that need listening: those that a model gets wrong in silence.",
         "model.path=runs/first/model data=mcq data.path=questions.csv to=listening.jsonl",
-        "omni_rl.engine.commands.options:FilterOptions",
+        "omni_rl.engine.options.tools:FilterOptions",
         "omni_rl.api:filter_rows",
         preset="eval",
     ),
     "pairs": Command(
         "Sample a model on training questions, and write right-against-wrong pairs for DPO or MPO.",
         "model.path=runs/first/model data=audiomcq to=pairs.jsonl",
-        "omni_rl.engine.commands.options:PairsOptions",
+        "omni_rl.engine.options.tools:PairsOptions",
         "omni_rl.api:pairs",
     ),
     "export": Command(
         "Write a checkpoint as a Hugging Face folder.",
         "checkpoint=runs/first/checkpoints/step_100 to=my-model",
-        "omni_rl.engine.commands.options:ExportOptions",
+        "omni_rl.engine.options.tools:ExportOptions",
         "omni_rl.api:export",
         prints="Exported and verified: {}",
     ),

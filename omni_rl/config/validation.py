@@ -13,7 +13,7 @@ from omni_rl.config.registry import load_plugin
 from omni_rl.config.schema import Key, Option, groups_of, options_of
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.data.mix import MixOptions, Source
-from omni_rl.engine.commands.options import TrainOptions
+from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.upgrade import upgraded_config, without_removed_keys
 
 Built = TypeVar("Built", bound=BaseModel)

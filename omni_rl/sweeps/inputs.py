@@ -11,8 +11,10 @@ from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.errors import UserError
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.core.types import Splits
-from omni_rl.engine.commands.options import EvalOptions, TrainOptions
-from omni_rl.engine.commands.readiness import (
+from omni_rl.engine.dataset.splits import ScannedSplits, open_splits
+from omni_rl.engine.options.evaluate import EvalOptions
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.readiness import (
     newest_state,
     require_first_rows_fit,
     require_media,
@@ -20,8 +22,7 @@ from omni_rl.engine.commands.readiness import (
     require_resumable,
     sampler_context,
 )
-from omni_rl.engine.commands.resources import check_installed, check_memory, check_resources
-from omni_rl.engine.dataset.splits import ScannedSplits, open_splits
+from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.storage.checkpoints import is_checkpoint
 from omni_rl.engine.storage.run_folder import read_config
 from omni_rl.sweeps.models import Models

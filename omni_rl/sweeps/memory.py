@@ -8,9 +8,10 @@ import os
 from typing import Any
 
 from omni_rl.backend import ServedSamplerOptions
-from omni_rl.engine.commands.estimate import Estimate
-from omni_rl.engine.commands.options import EvalOptions, TrainOptions
-from omni_rl.engine.commands.resources import KNOWN_SIZES, host_memory_bytes
+from omni_rl.engine.options.evaluate import EvalOptions
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.estimate import Estimate
+from omni_rl.engine.plan.resources import KNOWN_SIZES, host_memory_bytes
 from omni_rl.sweeps.models import Models
 from omni_rl.sweeps.options import SlurmLauncher
 from omni_rl.sweeps.points import Point

@@ -11,8 +11,9 @@ import yaml
 
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
-from omni_rl.engine.commands.options import EvalOptions, TrainOptions
-from omni_rl.engine.commands.paths import resolve_eval_paths, resolve_paths, short_hash
+from omni_rl.engine.options.evaluate import EvalOptions
+from omni_rl.engine.options.paths import resolve_eval_paths, resolve_paths, short_hash
+from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.storage.run_folder import has_content, refuse_changes
 from omni_rl.sweeps.grid import Combination, expand
 from omni_rl.sweeps.points import Point

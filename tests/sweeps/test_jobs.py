@@ -13,7 +13,7 @@ from submitit.local.local import LOCAL_REQUEUE_RETURN_CODE as REQUEUED
 
 from omni_rl.cli.main import main
 from omni_rl.config import compose
-from omni_rl.engine.commands.resources import host_memory_bytes
+from omni_rl.engine.plan.resources import host_memory_bytes
 from omni_rl.models.options import AutoModelOptions
 from omni_rl.sweeps import job, slurm
 from omni_rl.sweeps.planning import plan

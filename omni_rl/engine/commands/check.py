@@ -13,9 +13,12 @@ from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.core.types import Message, Trajectory, Turn
 from omni_rl.data.mix import sources_of
-from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.commands.paths import resolve_paths
-from omni_rl.engine.commands.readiness import (
+from omni_rl.engine.dataset.inspection import inspect_data, render_report
+from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TokenizedTask
+from omni_rl.engine.dataset.splits import split_dataset
+from omni_rl.engine.options.paths import resolve_paths
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.readiness import (
     as_used,
     has_weights,
     newest_state,
@@ -24,10 +27,7 @@ from omni_rl.engine.commands.readiness import (
     require_resumable,
     sampler_context,
 )
-from omni_rl.engine.commands.resources import check_installed, check_memory, check_resources
-from omni_rl.engine.dataset.inspection import inspect_data, render_report
-from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TokenizedTask
-from omni_rl.engine.dataset.splits import split_dataset
+from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.run_folder import read_config, refuse_changes

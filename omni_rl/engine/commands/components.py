@@ -11,8 +11,12 @@ from pathlib import Path
 from omni_rl.backend import LearnerSetup, LocalSamplerOptions
 from omni_rl.core.protocols import RunInfo
 from omni_rl.data.mix import sources_of
-from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.commands.readiness import (
+from omni_rl.engine.dataset.loader import TaskLoader
+from omni_rl.engine.dataset.splits import ScannedSplits
+from omni_rl.engine.evaluate.leakage import record_trained_rows
+from omni_rl.engine.evaluate.scorer import Scorer
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.readiness import (
     needed_columns,
     require_first_rows_fit,
     require_media,
@@ -20,10 +24,6 @@ from omni_rl.engine.commands.readiness import (
     run_inputs,
     tokenized,
 )
-from omni_rl.engine.dataset.loader import TaskLoader
-from omni_rl.engine.dataset.splits import ScannedSplits
-from omni_rl.engine.evaluate.leakage import record_trained_rows
-from omni_rl.engine.evaluate.scorer import Scorer
 from omni_rl.engine.report.progress import ProgressBar, TrainingDisplay
 from omni_rl.engine.rollout.episodes import EpisodeRunner, TokenChat
 from omni_rl.engine.rollout.event_loop import EventLoop

@@ -13,12 +13,12 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.options import OptimOptions
 from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Task
-from omni_rl.engine.commands.options import DemoOptions, TrainOptions
-from omni_rl.engine.commands.paths import resolve_paths
-from omni_rl.engine.commands.resources import check_resources
 from omni_rl.engine.commands.train import train
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.dataset.splits import open_splits
+from omni_rl.engine.options.paths import resolve_paths
+from omni_rl.engine.options.train import DemoOptions, TrainOptions
+from omni_rl.engine.plan.resources import check_resources
 from omni_rl.engine.report.folders import read_lines
 from omni_rl.engine.report.tables import Table
 from omni_rl.engine.report.terminal import print_table

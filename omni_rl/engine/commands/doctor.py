@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from omni_rl.core.errors import OmniError, UserError, as_user_error
-from omni_rl.engine.commands.options import DoctorOptions
+from omni_rl.engine.options.tools import DoctorOptions
 from omni_rl.engine.storage.run_folder import package_versions
 
 REPORT_FILE = "doctor.txt"

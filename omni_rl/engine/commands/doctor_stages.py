@@ -15,8 +15,8 @@ from omni_rl.core.errors import OmniError
 from omni_rl.core.options import OptimOptions
 from omni_rl.core.types import Example, Floats, SamplingParams, turn_example
 from omni_rl.data.sets.sounds import SoundsOptions
-from omni_rl.engine.commands.options import DoctorOptions
 from omni_rl.engine.dataset.loader import TaskLoader, TokenizedSplit
+from omni_rl.engine.options.tools import DoctorOptions
 from omni_rl.engine.rollout.episodes import together
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.train.preflight import default_tolerance, preflight

@@ -11,8 +11,6 @@ from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import write_json
 from omni_rl.core.types import Splits
 from omni_rl.data.mix import sources_of
-from omni_rl.engine.commands.options import EvalOptions
-from omni_rl.engine.commands.paths import resolve_eval_paths
 from omni_rl.engine.dataset.loader import skip_or_raise, usable_rows
 from omni_rl.engine.dataset.splits import split_sources, subsample
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
@@ -23,6 +21,8 @@ from omni_rl.engine.evaluate.scorecard import Scorecard
 from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.evaluate.target import EvalTarget, open_target
+from omni_rl.engine.options.evaluate import EvalOptions
+from omni_rl.engine.options.paths import resolve_eval_paths
 from omni_rl.engine.report import write_report
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.storage.run_folder import lock_eval_dir

@@ -20,8 +20,9 @@ from omni_rl.backend import LearnerOptions
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.files import atomic_folder, replace_link, write_json
 from omni_rl.core.hub import fixed_commits, read_commits
-from omni_rl.engine.commands.options import ExportOptions, TrainedModel, TrainOptions
 from omni_rl.engine.evaluate.leakage import RECORD_FILES
+from omni_rl.engine.options.tools import ExportOptions
+from omni_rl.engine.options.train import TrainedModel, TrainOptions
 from omni_rl.engine.storage.checkpoints import (
     LEARNER_FOLDER,
     CheckpointState,

@@ -13,10 +13,10 @@ from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.types import Group, Task, Trajectory
 from omni_rl.data.tables.rows import brief
 from omni_rl.engine.commands.guesses import SilentRow, known_rows
-from omni_rl.engine.commands.options import FilterOptions
 from omni_rl.engine.commands.row_writer import RowWriter
 from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.engine.evaluate.selection import select_rows
+from omni_rl.engine.options.tools import FilterOptions
 from omni_rl.metrics.accuracy import Accuracy
 from omni_rl.scoring.answers import alnum, is_right_choice, parse_reply
 

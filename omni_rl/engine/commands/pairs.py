@@ -9,10 +9,10 @@ from itertools import product
 from typing import Any
 
 from omni_rl.core.types import Group, Task
-from omni_rl.engine.commands.options import PairsOptions
 from omni_rl.engine.commands.row_writer import RowWriter
 from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.engine.dataset.splits import open_splits, subsample
+from omni_rl.engine.options.tools import PairsOptions
 
 log = logging.getLogger(__name__)
 

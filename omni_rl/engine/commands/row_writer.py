@@ -17,10 +17,10 @@ from filelock import FileLock, Timeout
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import read_json, write_json
 from omni_rl.core.types import Group, Task
-from omni_rl.engine.commands.options import RowWritingOptions
 from omni_rl.engine.dataset.loader import skip_or_raise
 from omni_rl.engine.evaluate.replies import digest
 from omni_rl.engine.evaluate.target import EvalTarget, open_target
+from omni_rl.engine.options.tools import RowWritingOptions
 from omni_rl.engine.report.progress import ProgressBar
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.storage.run_folder import changes

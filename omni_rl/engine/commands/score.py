@@ -9,13 +9,13 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
-from omni_rl.engine.commands.options import ScoreOptions
 from omni_rl.engine.dataset.loader import usable_rows
 from omni_rl.engine.evaluate.predictions import Prediction, read_predictions
 from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.evaluate.scorecard import Scorecard
 from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
 from omni_rl.engine.evaluate.selection import select_rows
+from omni_rl.engine.options.evaluate import ScoreOptions
 from omni_rl.engine.report.folders import LEFT_OUT, read_optional
 from omni_rl.engine.rollout.event_loop import EventLoop
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from omni_rl.core.hub import fixed_commits, read_commits, record_commits
 from omni_rl.engine.commands.export import export_run
-from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.commands.paths import resolve_paths
-from omni_rl.engine.commands.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.dataset.splits import open_splits
+from omni_rl.engine.options.paths import resolve_paths
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.report import write_report
 from omni_rl.engine.storage.checkpoints import Checkpoints
 from omni_rl.engine.storage.run_folder import lock_run_dir, read_config

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni_rl.core.errors import BadRowError, StoppedError
+from omni_rl.engine.options.run import RunOptions
 from omni_rl.engine.storage.checkpoints import LEARNER_FOLDER, Checkpoints, CheckpointState
 from omni_rl.engine.storage.run_logger import RunLogger, Validation, flush_logs, log_sizes
-from omni_rl.engine.train.options import RunOptions
 from omni_rl.engine.train.sources import Batch, BatchSource
 from omni_rl.engine.train.updates import Updater
 from omni_rl.models.forward.probe import probe_example

@@ -11,9 +11,9 @@ from omni_rl.core.errors import OmniError
 from omni_rl.core.objective import Needs
 from omni_rl.core.options import OptimOptions
 from omni_rl.core.signals import StopRequest, deferred_stop
+from omni_rl.engine.options.run import RunOptions
 from omni_rl.engine.storage.run_logger import RunLogger, Validation
 from omni_rl.engine.train.checkpointer import Checkpointer
-from omni_rl.engine.train.options import RunOptions
 from omni_rl.engine.train.sources import Batch, BatchSource, timed
 from omni_rl.engine.train.updates import Updater, learning_rate, minibatches
 from omni_rl.engine.train.validator import Validator

@@ -9,9 +9,9 @@ from omni_rl.config import compose
 from omni_rl.core.errors import UserError
 from omni_rl.data.sets.benchmarks import MmarOptions, MmauOptions
 from omni_rl.data.sets.mcq import McqOptions
-from omni_rl.engine.commands.options import ScoreOptions
 from omni_rl.engine.commands.score import score
 from omni_rl.engine.evaluate.selection import select_rows
+from omni_rl.engine.options.evaluate import ScoreOptions
 from omni_rl.scoring.statistics import pass_at_k, wilson_interval
 from tests.support.tables import question, write_jsonl
 

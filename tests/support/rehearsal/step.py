@@ -13,7 +13,7 @@ from omni_rl.backend import LearnerSetup
 from omni_rl.cluster.buckets import WeightChannel
 from omni_rl.config import compose
 from omni_rl.core.types import SAMPLE_RATE, Example, Message, Prompt, SamplingParams
-from omni_rl.engine.commands.estimate import Estimate, workload
+from omni_rl.engine.plan.estimate import Estimate, workload
 from omni_rl.learners import plan, torch_learner
 from omni_rl.learners.micro_batches import micro_batches
 from omni_rl.models.dimensions import audio_tokens, model_size

@@ -1,4 +1,4 @@
-"""The `run.*` options of training. Importing this does not import torch."""
+"""The `run.*` options of training."""
 
 from __future__ import annotations
 

@@ -13,9 +13,9 @@ import psutil
 
 from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.errors import UserError
-from omni_rl.engine.commands.estimate import Estimate, Parts, workload
-from omni_rl.engine.commands.options import TrainOptions
-from omni_rl.engine.commands.paths import resolve_paths
+from omni_rl.engine.options.paths import resolve_paths
+from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.estimate import Estimate, Parts, workload
 from omni_rl.models.options import ModelSize
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from typing import Any
 from omni_rl.backend import ServedSamplerOptions
 from omni_rl.core.options import DataOptions, Options
 from omni_rl.data.mix import sources_of
-from omni_rl.engine.commands.options import EvalOptions, TrainOptions
+from omni_rl.engine.options.evaluate import EvalOptions
+from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.storage.run_folder import changes, has_begun, read_config, result_options
 from omni_rl.engine.upgrade import KEPT, with_kept_defaults
 from omni_rl.models.options import ModelOptions

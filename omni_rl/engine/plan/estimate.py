@@ -13,7 +13,7 @@ from omni_rl.backend import (
     LocalSamplerOptions,
     RankedSamplerOptions,
 )
-from omni_rl.engine.commands.options import TrainOptions
+from omni_rl.engine.options.train import TrainOptions
 from omni_rl.learners.memory import trained_parameters
 from omni_rl.models.options import ModelSize, Workload
 from omni_rl.samplers.options import TorchSamplerOptions

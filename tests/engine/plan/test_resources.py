@@ -15,8 +15,8 @@ from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import OptimOptions
-from omni_rl.engine.commands.estimate import Estimate
-from omni_rl.engine.commands.resources import (
+from omni_rl.engine.plan.estimate import Estimate
+from omni_rl.engine.plan.resources import (
     KNOWN_SIZES,
     check_memory,
     check_resources,

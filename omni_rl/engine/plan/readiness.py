@@ -15,9 +15,9 @@ from omni_rl.core.objective import Needs
 from omni_rl.core.protocols import ColumnProvider, Loss
 from omni_rl.core.sequences import concatenated, mapped
 from omni_rl.core.types import Splits, Task
-from omni_rl.engine.commands.options import TrainOptions
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TaskLoader, TokenizedSplit
 from omni_rl.engine.dataset.splits import ScannedSplits
+from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.checkpoints import (
     Checkpoints,

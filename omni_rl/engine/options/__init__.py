@@ -1,0 +1,1 @@
+"""The whole options of each command. Importing these does not import torch."""

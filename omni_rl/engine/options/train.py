@@ -1,0 +1,181 @@
+"""The options of `train`, `check` and `demo`."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from pydantic import (
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from omni_rl.backend import ClusterOptions, LearnerOptions, LocalSamplerOptions, SamplerOptions
+from omni_rl.clients.options import require_own_keys
+from omni_rl.core.errors import did_you_mean
+from omni_rl.core.options import (
+    AlgoOptions,
+    DataOptions,
+    EnvOptions,
+    Fraction,
+    LoggerOptions,
+    LossOptions,
+    OptimOptions,
+    Options,
+    RewardOptions,
+)
+from omni_rl.core.sequences import mapped
+from omni_rl.core.types import Splits, Task
+from omni_rl.data.mix import sources_of
+from omni_rl.engine.options.run import RunOptions
+from omni_rl.engine.options.shared import MAX_EPISODES, ChosenMetrics
+from omni_rl.models.options import ModelOptions
+from omni_rl.samplers.decoding import DecodingOptions
+
+_LAG_IMPORTANCE_CAP = 2.0  # as in NeMo RL and verl
+
+
+class TrainOptions(Options):
+    """For `train`, `check` and each stage of `demo`."""
+
+    algo: SerializeAsAny[AlgoOptions]
+    loss: SerializeAsAny[LossOptions]
+    model: SerializeAsAny[ModelOptions]
+    data: SerializeAsAny[DataOptions]
+    env: SerializeAsAny[EnvOptions]
+    reward: dict[str, SerializeAsAny[RewardOptions]]
+    learner: SerializeAsAny[LearnerOptions]
+    sampler: SerializeAsAny[SamplerOptions]
+    cluster: SerializeAsAny[ClusterOptions]
+    metric: ChosenMetrics
+    logger: dict[str, SerializeAsAny[LoggerOptions]] = {}
+    optim: OptimOptions = OptimOptions()
+    run: RunOptions = RunOptions()
+
+    free_on_resume = frozenset({"logger", "metric"})
+
+    @property
+    def ranking(self) -> dict[str, bool]:
+        """What may rank checkpoints, in order of choice, and for each whether higher is better."""
+        known = {}
+        if self.algo.source != "pairs":  # their validation samples no replies
+            known = {name: getattr(m, "higher_is_better", True) for name, m in self.metric.items()}
+            known |= {f"reward/{name}": True for name in ("mean", *self.reward)}
+        if self.algo.source != "rollouts":
+            first = next(iter(known), "accuracy")
+            known = {"loss": False} | known if first == "accuracy" else known | {"loss": False}
+            known.setdefault("accuracy", True)
+        if self.run.best_metric is None:
+            return known
+        for source, each in sources_of(self.data).items():
+            known |= {f"{source}/{n}": known[n] for n in (*each.metric, "loss") if n in known}
+        if (name := self.run.best_metric.removeprefix("val/")) not in known:
+            raise ValueError(
+                f"run.best_metric={name} is not measured in this run. Add it to metric=[...]. "
+                + did_you_mean(name, known)
+            )
+        return {name: known[name]}
+
+    def judgeable(self, splits: Splits) -> Splits:
+        """The same rows, in which one that a chosen reward cannot judge is a bad row."""
+        sources = sources_of(self.data)
+
+        def judged(task: Task) -> Task:
+            names = sources[task.source].reward if task.source in sources else self.reward
+            for name in names if self.algo.source == "rollouts" else ():
+                self.reward[name].check_task(task)
+            return task
+
+        def trained(task: Task) -> Task:
+            self.algo.check_task(task)
+            return judged(task)
+
+        sets = {name: mapped(judged, tasks) for name, tasks in splits.validation.items()}
+        return Splits(mapped(trained, splits.train), sets)
+
+    @field_validator("loss")
+    @classmethod
+    def _corrects_for_lag(cls, loss: LossOptions, info: ValidationInfo) -> LossOptions:
+        algo = info.data.get("algo")
+        if not (algo and algo.samples_ahead) or getattr(loss, "importance_cap", None):
+            return loss
+        if not hasattr(loss, "importance_cap"):
+            raise ValueError(
+                f"algo.lag=1 trains on replies from older weights, and loss={loss.plugin} has no "
+                "importance_cap to correct for that. Use algo.lag=0, or loss=clipped."
+            )
+        return loss.model_copy(update={"importance_cap": _LAG_IMPORTANCE_CAP})
+
+    @model_validator(mode="after")
+    def _components_fit(self) -> Self:
+        algo, loss = self.algo, self.loss
+        if loss.source != algo.source:
+            raise ValueError(
+                f"loss={loss.plugin} is for {loss.source}, but algo={algo.plugin} trains on "
+                f"{algo.source}. Leave `loss` out to get {algo.default_loss}."
+            )
+        if not isinstance(self.sampler, LocalSamplerOptions):
+            raise ValueError(f"sampler={self.sampler.plugin} is for eval only. Use sampler=torch.")
+        if self.learner.needs_routes:
+            if algo.source != "rollouts":
+                raise ValueError(
+                    f"algo={algo.plugin} samples nothing, so learner.router_replay has no experts "
+                    "to replay. Use learner.router_replay=false."
+                )
+            self.sampler.with_routes()  # raises if it cannot report them
+        if algo.samples_ahead and not self.cluster.can_overlap(self.sampler):
+            raise ValueError(
+                "algo.lag=1 samples while it trains, but here the sampler and the learner take "
+                "turns on their devices. Use cluster=ray cluster.colocate=false, or on one device "
+                "cluster=local sampler=torch."
+            )
+        if algo.prompts_per_step * algo.episodes_per_prompt > MAX_EPISODES:
+            raise ValueError(
+                f"algo.prompts_per_step={algo.prompts_per_step} times algo.group_size="
+                f"{algo.episodes_per_prompt} is more than the {MAX_EPISODES:,} episodes that a "
+                "step can hold in memory. Lower them."
+            )
+        if algo.updates_per_step > algo.prompts_per_step:
+            raise ValueError(
+                f"algo.updates_per_step={algo.updates_per_step} is more than "
+                f"algo.prompts_per_step={algo.prompts_per_step}; each update needs a prompt."
+            )
+        if algo.source == "rollouts" and self.sampler.temperature == 0:
+            raise ValueError(
+                "sampler.temperature=0 gives a group equal replies and nothing to learn from. "
+                "Use a value above 0."
+            )
+        truncates = isinstance(self.sampler, DecodingOptions) and self.sampler.truncates
+        if algo.source == "rollouts" and truncates:
+            raise ValueError(
+                "sampler.top_p and sampler.top_k are not for training. The learner scores the "
+                "whole distribution, so replies drawn from a part of it would bias the gradient. "
+                "Lower sampler.temperature instead."
+            )
+        for names in [s.reward for s in sources_of(self.data).values()] or [tuple(self.reward)]:
+            if names and not any(self.reward[name].weight for name in names):
+                raise ValueError("Every reward's weight is 0. Give one a weight above 0.")
+        require_own_keys(reward=self.reward, metric=self.metric)
+        _ = self.ranking  # raises for an unknown run.best_metric
+        return self
+
+
+class TrainedModel(Options):
+    """The part of a run's options that opens its checkpoints. Its data and rewards may be gone."""
+
+    model: SerializeAsAny[ModelOptions]
+    learner: SerializeAsAny[LearnerOptions]
+
+
+class WarmStartOptions(Options):
+    # GRPO needs some right replies for every label, and room to improve. The step at which a tiny
+    # model gets there depends on the seed and the data.
+    accuracy: Fraction = 0.58
+    """SFT ends once this share of 200 training rows is right."""
+
+
+class DemoOptions(TrainOptions):
+    """For `demo`."""
+
+    warm_start: WarmStartOptions = WarmStartOptions()
