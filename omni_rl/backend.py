@@ -6,16 +6,19 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PositiveFloat,
     PositiveInt,
+    StringConstraints,
+    field_validator,
 )
 
 from omni_rl.core.errors import OmniError, UserError
-from omni_rl.core.options import LoraOptions, OptimOptions, PluginOptions
+from omni_rl.core.options import LoraOptions, OptimOptions, Options, PluginOptions
 from omni_rl.core.protocols import (
     ChatSampler,
     Learner,
@@ -82,6 +85,25 @@ class LearnerOptions(PluginOptions):
         """
 
 
+class ReplayingLearnerOptions(LearnerOptions):
+    """For a learner whose policy follows `Example.routes`."""
+
+    router_replay: bool = False
+    """Send each token to the experts that the sampler sent it to. For Qwen3-Omni."""
+
+    @property
+    def needs_routes(self) -> bool:
+        return self.router_replay
+
+    def check_layout(self, model: Model, ranks: int) -> None:
+        if self.router_replay and not model.replays_routes:
+            raise UserError(
+                "learner.router_replay=true is for Qwen3-Omni's mixture of experts, and "
+                f"{model.options.path or 'this model'} is a {model.config.model_type}. "
+                "Use learner.router_replay=false."
+            )
+
+
 class SamplerOptions(PluginOptions):
     max_new_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 1024
     """A longer reply is cut off, marked truncated, and scored as it stands."""
@@ -120,6 +142,21 @@ class LocalSamplerOptions(SamplerOptions):
         """`shared` is the network of a learner in this process, which may be used in place."""
 
 
+class RoutedSamplerOptions(LocalSamplerOptions):
+    """A sampler that can report its experts."""
+
+    _reports_routes: bool = False  # not a key: `learner.router_replay` decides it
+
+    @property
+    def reports_routes(self) -> bool:
+        return self._reports_routes
+
+    def with_routes(self) -> Self:
+        options = self.model_copy()
+        options._reports_routes = True
+        return options
+
+
 class RankedSamplerOptions(LocalSamplerOptions):
     """A sampler that needs processes of its own, which the cluster starts."""
 
@@ -144,6 +181,36 @@ class ServedSamplerOptions(SamplerOptions):
 
     @abstractmethod
     def build(self) -> ChatSampler: ...
+
+
+_Stop = Annotated[str, StringConstraints(min_length=1)]
+
+
+class DecodingOptions(Options):
+    """The keys that narrow or end sampling, which the built-in samplers share."""
+
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability. Not for training."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. Not for training."""
+    stop: tuple[_Stop, ...] | _Stop = ()
+    """A text, or a list of them, that ends a reply. It stays in the reply."""
+
+    @field_validator("stop")
+    @classmethod
+    def _listed(cls, stop: Any) -> tuple[str, ...]:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
+
+def sampling_params(sampler: SamplerOptions, seed: int) -> SamplingParams:
+    if not isinstance(sampler, DecodingOptions):
+        return SamplingParams(sampler.max_new_tokens, sampler.temperature, seed)
+    narrowing = sampler.top_p, sampler.top_k, tuple(sampler.stop)
+    return SamplingParams(sampler.max_new_tokens, sampler.temperature, seed, *narrowing)
 
 
 class ClusterOptions(PluginOptions):
@@ -180,6 +247,14 @@ class ClusterOptions(PluginOptions):
     @abstractmethod
     def build_sampler(self, sampler: LocalSamplerOptions, model: Model) -> Sampler:
         """Start a sampler alone, for evaluation."""
+
+
+class WatchedClusterOptions(ClusterOptions):
+    call_timeout: PositiveFloat = 1800.0
+    """Seconds that a worker process may take over one call, such as loading, an update or a save.
+    A rank that takes longer counts as stuck, and ends the run."""
+
+    free_on_resume = frozenset({"call_timeout"})
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from omni_rl.backend import (
     LearnerSetup,
     LocalSamplerOptions,
     RankedSamplerOptions,
+    WatchedClusterOptions,
 )
 from omni_rl.cluster.allocator import CONFLICT, without_expandable_segments
 from omni_rl.cluster.colocated import ColocatedWorkers
-from omni_rl.cluster.options import WatchedClusterOptions
 from omni_rl.core.errors import UserError
 from omni_rl.core.protocols import Learner, Sampler, Workers
 

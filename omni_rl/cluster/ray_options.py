@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from omni_rl.backend import ClusterOptions, LearnerOptions, LearnerSetup, LocalSamplerOptions
-from omni_rl.cluster.options import WatchedClusterOptions
+from omni_rl.backend import (
+    ClusterOptions,
+    LearnerOptions,
+    LearnerSetup,
+    LocalSamplerOptions,
+    WatchedClusterOptions,
+)
 from omni_rl.core.errors import require_extra
 from omni_rl.core.protocols import Sampler, Workers
 

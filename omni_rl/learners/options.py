@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_rl.backend import LearnerSetup
+from omni_rl.backend import LearnerSetup, ReplayingLearnerOptions
 from omni_rl.core.protocols import Learner
 from omni_rl.learners.memory import torch_memory
-from omni_rl.learners.replay import ReplayingLearnerOptions
 from omni_rl.models.options import ModelSize
 
 if TYPE_CHECKING:

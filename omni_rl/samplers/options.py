@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
+from omni_rl.backend import DecodingOptions, RoutedSamplerOptions
 from omni_rl.core.protocols import Sampler
-from omni_rl.samplers.decoding import DecodingOptions
-from omni_rl.samplers.routes import RoutedSamplerOptions
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model

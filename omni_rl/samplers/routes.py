@@ -1,27 +1,13 @@
-"""What the samplers that can report their experts share. Importing this imports no torch."""
+"""Reading the experts that an engine reports for a reply."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.types import NO_ROUTE, Routes, Turn
-
-
-class RoutedSamplerOptions(LocalSamplerOptions):
-    _reports_routes: bool = False  # not a key: `learner.router_replay` decides it
-
-    @property
-    def reports_routes(self) -> bool:
-        return self._reports_routes
-
-    def with_routes(self) -> Self:
-        options = self.model_copy()
-        options._reports_routes = True
-        return options
 
 
 def turn_routes(turn: Turn, experts: NDArray[np.integer[Any]]) -> Routes:

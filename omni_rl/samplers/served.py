@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from omni_rl.backend import ServedSamplerOptions
+from omni_rl.backend import DecodingOptions, ServedSamplerOptions
 from omni_rl.clients.options import EndpointOptions
 from omni_rl.clients.parts import AudioPartOption
 from omni_rl.core.protocols import ChatSampler
-from omni_rl.samplers.decoding import DecodingOptions
 
 
 class OpenAiSamplerOptions(AudioPartOption, DecodingOptions, ServedSamplerOptions, EndpointOptions):

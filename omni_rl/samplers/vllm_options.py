@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from omni_rl.backend import RankedSamplerOptions, SamplerRank
+from omni_rl.backend import DecodingOptions, RankedSamplerOptions, RoutedSamplerOptions, SamplerRank
 from omni_rl.core.errors import UserError, did_you_mean, require_extra
 from omni_rl.models.options import ModelSize
-from omni_rl.samplers.decoding import DecodingOptions
-from omni_rl.samplers.routes import RoutedSamplerOptions
 from omni_rl.samplers.vllm_environment import engine_argument_names, engine_environment
 
 if TYPE_CHECKING:

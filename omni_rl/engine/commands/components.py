@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from omni_rl.backend import LearnerSetup, LocalSamplerOptions
+from omni_rl.backend import LearnerSetup, LocalSamplerOptions, sampling_params
 from omni_rl.core.protocols import RunInfo
 from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.loader import TaskLoader
@@ -39,7 +39,6 @@ from omni_rl.engine.train.sources import BatchSource, DatasetSource, Rollouts, R
 from omni_rl.engine.train.updates import Updater
 from omni_rl.engine.train.validator import Validator
 from omni_rl.models.base import Model
-from omni_rl.samplers.decoding import sampling_params
 
 
 def build_trainer(

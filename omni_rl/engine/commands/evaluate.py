@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 
+from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import write_json
 from omni_rl.core.types import Splits
@@ -26,7 +27,6 @@ from omni_rl.engine.options.paths import resolve_eval_paths
 from omni_rl.engine.report import write_report
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.storage.run_folder import lock_eval_dir
-from omni_rl.samplers.decoding import sampling_params
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from omni_rl.backend import sampling_params
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import Media, Message, Task
 from omni_rl.data.in_memory import TasksOptions
@@ -13,7 +14,6 @@ from omni_rl.engine.evaluate.target import open_target
 from omni_rl.engine.options.tools import InferOptions
 from omni_rl.engine.rollout.episodes import EpisodePolicy
 from omni_rl.media.audio import load_audio
-from omni_rl.samplers.decoding import sampling_params
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import read_json, write_json
 from omni_rl.core.types import Group, Task
@@ -25,7 +26,6 @@ from omni_rl.engine.report.progress import ProgressBar
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.storage.run_folder import changes
 from omni_rl.envs.single_turn import SingleTurn
-from omni_rl.samplers.decoding import sampling_params
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,13 @@ from pydantic import (
     model_validator,
 )
 
-from omni_rl.backend import ClusterOptions, LearnerOptions, LocalSamplerOptions, SamplerOptions
+from omni_rl.backend import (
+    ClusterOptions,
+    DecodingOptions,
+    LearnerOptions,
+    LocalSamplerOptions,
+    SamplerOptions,
+)
 from omni_rl.clients.options import require_own_keys
 from omni_rl.core.errors import did_you_mean
 from omni_rl.core.options import (
@@ -31,7 +37,6 @@ from omni_rl.data.mix import sources_of
 from omni_rl.engine.options.run import RunOptions
 from omni_rl.engine.options.shared import MAX_EPISODES, ChosenMetrics
 from omni_rl.models.options import ModelOptions
-from omni_rl.samplers.decoding import DecodingOptions
 
 _LAG_IMPORTANCE_CAP = 2.0  # as in NeMo RL and verl
 

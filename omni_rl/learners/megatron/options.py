@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from omni_rl.backend import LearnerOptions, LearnerSetup
+from omni_rl.backend import LearnerOptions, LearnerSetup, ReplayingLearnerOptions
 from omni_rl.core.errors import require_extra
 from omni_rl.core.protocols import Learner
 from omni_rl.learners.megatron.layout import check_layout, megatron_memory
-from omni_rl.learners.replay import ReplayingLearnerOptions
 from omni_rl.models.options import ModelSize
 
 if TYPE_CHECKING:
