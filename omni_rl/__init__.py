@@ -6,6 +6,7 @@ A model family also needs `omni_rl.models.base`, which imports torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.backend import (
     ClusterOptions,
     LearnerOptions,
@@ -23,7 +24,6 @@ from omni_rl.core.errors import (
 )
 from omni_rl.core.objective import Denominator, KlPenalty, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.options import (
-    AlgoOptions,
     DataOptions,
     EnvOptions,
     LoggerOptions,
@@ -64,6 +64,7 @@ from omni_rl.core.types import (
     Turn,
     Waveform,
 )
+from omni_rl.core.version import __version__ as __version__
 from omni_rl.models.options import ModelOptions
 from omni_rl.scoring.answers import ParsedReply, parse_reply
 
@@ -77,8 +78,6 @@ else:
             raise AttributeError(f"module 'omni_rl' has no attribute {name!r}")
         return getattr(import_module("omni_rl.api"), name)
 
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Algo",

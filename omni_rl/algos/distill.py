@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from pydantic import PositiveInt, field_validator, model_validator
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.objective import Needs, StepResult
-from omni_rl.core.options import AlgoOptions, Options
+from omni_rl.core.options import Options
 from omni_rl.core.protocols import Algo, ColumnProvider
 from omni_rl.core.types import Example, Floats, Group, Message, Task
 from omni_rl.models.options import AutoModelOptions

@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.objective import KlEstimator, KlPenalty, Needs
-from omni_rl.core.options import AlgoOptions
 from omni_rl.core.protocols import Algo
 from omni_rl.core.types import Example, Floats, Group
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.objective import KlPenalty, StepResult
-from omni_rl.core.options import AlgoOptions, Fraction
+from omni_rl.core.options import Fraction
 from omni_rl.core.protocols import Algo, Loss, ShiftedLoss
 
 

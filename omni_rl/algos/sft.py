@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from omni_rl.core.options import AlgoOptions
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.protocols import Algo
 
 

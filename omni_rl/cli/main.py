@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from omni_rl import __version__
 from omni_rl.cli import help as help_pages
 from omni_rl.cli.tools import TOOLS
 from omni_rl.config import compose
 from omni_rl.config.commands import COMMANDS
 from omni_rl.core.errors import UserError, as_user_error, did_you_mean
 from omni_rl.core.logs import set_up_logging
+from omni_rl.core.version import __version__
 from omni_rl.sweeps.grid import looks_like_a_sweep
 from omni_rl.sweeps.words import asks_to_launch
 

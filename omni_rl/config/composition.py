@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.config.commands import COMMANDS, find_command
 from omni_rl.config.mixture import SCORING, Mixture, read_mixture, scored_choice
 from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection
@@ -30,7 +31,7 @@ from omni_rl.config.schema import (
 from omni_rl.config.validation import validate
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean
-from omni_rl.core.options import AlgoOptions, DataOptions
+from omni_rl.core.options import DataOptions
 from omni_rl.engine.upgrade import REMOVED_KEYS
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from stevedore import DriverManager
 
 from omni_rl import backend
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.config.function_reward import options_for_function
 from omni_rl.config.reward_files import is_file_choice, load_from_file
 from omni_rl.core import options
@@ -23,7 +24,7 @@ from omni_rl.models.options import ModelOptions
 
 OURS = "omni-rl"
 BASES: dict[str, type[options.PluginOptions]] = {
-    "algo": options.AlgoOptions,
+    "algo": AlgoOptions,
     "loss": options.LossOptions,
     "model": ModelOptions,
     "data": options.DataOptions,

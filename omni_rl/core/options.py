@@ -1,4 +1,4 @@
-"""The base options class of each registry.
+"""The base options of the registries that need no model.
 
 A plugin subclasses one of these and names it in an entry point. Its module must import quickly:
 `build` does the heavy imports. The docstring under a field is that option's help text.
@@ -7,8 +7,8 @@ A plugin subclasses one of these and names it in an entry point. Its module must
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -21,9 +21,8 @@ from pydantic import (
     PositiveInt,
 )
 
-from omni_rl.core.objective import KlPenalty, Needs
+from omni_rl.core.objective import KlPenalty
 from omni_rl.core.protocols import (
-    Algo,
     Env,
     Logger,
     Loss,
@@ -32,9 +31,6 @@ from omni_rl.core.protocols import (
     RunInfo,
 )
 from omni_rl.core.types import Splits, Task
-
-if TYPE_CHECKING:
-    from omni_rl.models.base import Model
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Source = Literal["rollouts", "demonstrations", "pairs"]
@@ -161,53 +157,6 @@ class MetricOptions(PluginOptions):
     @abstractmethod
     def build(self, data: DataOptions) -> Metric:
         """`data` is the set that will be scored."""
-
-
-class AlgoOptions(PluginOptions):
-    prompts_per_step: PositiveInt = 8
-    """Tasks in each step: prompts, rows or pairs."""
-    updates_per_step: PositiveInt = 1
-    """Optimizer updates in each step, each on its own share of the prompts."""
-
-    source: ClassVar[Source] = "rollouts"
-    default_loss: ClassVar[str] = "clipped"  # the `loss` choice that this algorithm brings
-    learns_from_rewards: ClassVar[bool] = True  # if not, rollouts need none
-
-    @property
-    def episodes_per_prompt(self) -> int:
-        return 1
-
-    @property
-    def sampling_rounds(self) -> int:
-        """Times that a step may draw prompts, when `Algo.keeps` turns groups down."""
-        return 1
-
-    @property
-    def samples_ahead(self) -> bool:
-        """Whether the next step is sampled while this one trains."""
-        return False
-
-    @property
-    def kl_in_loss(self) -> KlPenalty:
-        return KlPenalty()
-
-    @property
-    def needs(self) -> Needs:
-        """The columns that `Algo.annotate` reads."""
-        return frozenset()
-
-    def check_task(self, task: Task) -> None:
-        """Raise `BadRowError` for a training row that this algorithm cannot use."""
-
-    def other_models(self) -> Mapping[str, Model]:
-        """Those that it loads besides the one that is trained, by the key that names each."""
-        return {}
-
-    def check_model(self, model: Model) -> None:
-        """Raise `UserError` if this algorithm cannot train `model`. Loads no weights."""
-
-    @abstractmethod
-    def build(self) -> Algo: ...
 
 
 class LossOptions(PluginOptions):

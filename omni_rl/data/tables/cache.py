@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 from zipfile import ZipFile
 
-from omni_rl import __version__
 from omni_rl.core.files import cache_folder
+from omni_rl.core.version import __version__
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.backend import (
     ClusterOptions,
     DecodingOptions,
@@ -21,7 +22,6 @@ from omni_rl.backend import (
 from omni_rl.clients.options import require_own_keys
 from omni_rl.core.errors import did_you_mean
 from omni_rl.core.options import (
-    AlgoOptions,
     DataOptions,
     EnvOptions,
     Fraction,

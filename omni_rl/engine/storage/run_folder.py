@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import yaml
 from pydantic_core import to_jsonable_python
 
-from omni_rl import __version__
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import locked_run_folder, write_atomically
 from omni_rl.core.options import Options
+from omni_rl.core.version import __version__
 from omni_rl.engine.storage.checkpoints import Checkpoints
 from omni_rl.engine.upgrade import FORMAT_VERSION, KEPT, refuse_newer_format, upgraded_config
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.errors import UserError
-from omni_rl.core.options import AlgoOptions
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Example, Group, SamplingParams, Trajectory, trajectory_examples
 from omni_rl.engine.dataset.loader import TaskLoader, TokenizedTask
