@@ -92,7 +92,7 @@ class DistillOptions(AlgoOptions):
         """The task's messages, with each clip's transcript in its place."""
         clips = sum(media.kind == "audio" for media in task.media)
         cells = {
-            name.strip().lower(): cell for name, cell in {**task.metadata, **task.columns}.items()
+            name.strip().lower(): cell for name, cell in {**task.metadata, **task.raw_row}.items()
         }
         cell = cells.get(self.transcript_column.lower())
         texts = [

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from omni_rl.core.objective import KlPenalty, Needs
-from omni_rl.core.options import PluginOptions, Source
+from omni_rl.core.options import PluginOptions, TrainsOn
 from omni_rl.core.protocols import (
     Algo,
 )
@@ -27,7 +27,7 @@ class AlgoOptions(PluginOptions):
     updates_per_step: PositiveInt = 1
     """Optimizer updates in each step, each on its own share of the prompts."""
 
-    source: ClassVar[Source] = "rollouts"
+    trains_on: ClassVar[TrainsOn] = "rollouts"
     default_loss: ClassVar[str] = "clipped"  # the `loss` choice that this algorithm brings
     learns_from_rewards: ClassVar[bool] = True  # if not, rollouts need none
 

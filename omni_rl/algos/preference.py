@@ -23,7 +23,7 @@ class MpoOptions(AlgoOptions):
     reward_shift_momentum: Fraction = 0.99
     """The shift is a moving average of each update's mean implicit reward, with this momentum."""
 
-    source = "pairs"
+    trains_on = "pairs"
     default_loss = "mpo"
 
     @property

@@ -9,7 +9,7 @@ from omni_rl.core.protocols import Algo
 class SftOptions(AlgoOptions):
     """Trains on each row's reference reply, and on a conversation's earlier replies."""
 
-    source = "demonstrations"
+    trains_on = "demonstrations"
     default_loss = "nll"
 
     def build(self) -> Algo:

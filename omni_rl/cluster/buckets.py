@@ -16,13 +16,13 @@ from omni_rl.models.weights.tensor_files import buckets
 
 # How a bucket's bytes travel. memory: in its payload. ipc: the payload is a CUDA IPC handle, for
 # processes on one GPU. nccl: in a separate broadcast.
-Route: TypeAlias = Literal["memory", "ipc", "nccl"]
+Transport: TypeAlias = Literal["memory", "ipc", "nccl"]
 BUCKET_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
 class Bucket:
-    route: Route
+    transport: Transport
     entries: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]  # name, dtype and shape
     payload: Any = None
 
@@ -54,29 +54,29 @@ class WeightChannel:
             torch.cuda.empty_cache()
 
     def pack(
-        self, stream: Iterable[tuple[str, Tensor]], route: Route | None, limit: int
+        self, stream: Iterable[tuple[str, Tensor]], transport: Transport | None, limit: int
     ) -> Iterator[Bucket | None]:
         """Yield buckets of up to `limit` bytes, each valid until the next is requested.
 
-        With `route=None` it yields None for each bucket: the rank sends nothing, but must still run
-        the collectives inside `stream`.
+        With `transport=None` it yields None for each bucket: the rank sends nothing, but must still
+        run the collectives inside `stream`.
         """
-        device = {None: "meta", "memory": "cpu"}.get(route, self._device)
+        device = {None: "meta", "memory": "cpu"}.get(transport, self._device)
         # Copies, since a sharded learner may reuse a tensor's memory for the next.
         copies = ((name, tensor.detach().to(device, copy=True)) for name, tensor in stream)
         for tensors in buckets(copies, limit):
-            yield None if route is None else self._bucket(tensors, route)
+            yield None if transport is None else self._bucket(tensors, transport)
             self._release()
 
     def broadcast(self) -> None:
-        """On the NCCL route, the sender and every receiver call this for each bucket."""
+        """On the NCCL transport, the sender and every receiver call this for each bucket."""
         self._nccl.broadcast(self._bytes, src=0, stream=torch.cuda.current_stream())
         torch.cuda.synchronize()
 
     def unpack(self, bucket: Bucket) -> list[tuple[str, Tensor]]:
-        if bucket.route == "memory":
+        if bucket.transport == "memory":
             self._bytes = torch.tensor(bucket.payload, device=self._device)
-        elif bucket.route == "ipc":
+        elif bucket.transport == "ipc":
             self._bytes = pickle.loads(bucket.payload)
         else:
             self._bytes = torch.empty(sum(bucket.sizes), dtype=torch.uint8, device=self._device)
@@ -90,15 +90,15 @@ class WeightChannel:
         self._release()
         return tensors
 
-    def _bucket(self, tensors: list[tuple[str, Tensor]], route: Route) -> Bucket:
+    def _bucket(self, tensors: list[tuple[str, Tensor]], transport: Transport) -> Bucket:
         entries = tuple((name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors)
         self._bytes = torch.cat([t.contiguous().view(-1).view(torch.uint8) for _, t in tensors])
-        if route == "memory":
-            return Bucket(route, entries, self._bytes.numpy())
+        if transport == "memory":
+            return Bucket(transport, entries, self._bytes.numpy())
         torch.cuda.synchronize()
         # torch pickles a CUDA tensor for another process as an IPC handle.
-        handle = bytes(ForkingPickler.dumps(self._bytes)) if route == "ipc" else None
-        return Bucket(route, entries, handle)
+        handle = bytes(ForkingPickler.dumps(self._bytes)) if transport == "ipc" else None
+        return Bucket(transport, entries, handle)
 
     def _release(self) -> None:
         on_gpu = self._device.type == "cuda"

@@ -53,11 +53,11 @@ def results(calls: Sequence[Future[Any]]) -> list[Any]:
     return [call.result() for call in calls]
 
 
-class Fuse:
-    """Blows when a failure may have left ranks in a collective. Later calls then fail at once."""
+class CircuitBreaker:
+    """Trips when a failure may have left ranks in a collective. Later calls then fail at once."""
 
-    def __init__(self, role: str, on_blowing: Callable[[], None] = lambda: None) -> None:
-        self._role, self._on_blowing = role, on_blowing
+    def __init__(self, role: str, on_trip: Callable[[], None] = lambda: None) -> None:
+        self._role, self._on_trip = role, on_trip
         self.failure: Exception | None = None
 
     def check(self) -> None:
@@ -70,9 +70,9 @@ class Fuse:
         try:
             yield
         except Exception as error:
-            if self.failure is None and not _only_refused(calls):
+            if self.failure is None and not _all_ranks_idle(calls):
                 self.failure = error
-                self._on_blowing()
+                self._on_trip()
             raise
 
     def results(self, calls: Sequence[Future[Any]]) -> list[Any]:
@@ -80,7 +80,7 @@ class Fuse:
             return results(calls)
 
 
-def _only_refused(calls: Sequence[Future[Any]]) -> bool:
+def _all_ranks_idle(calls: Sequence[Future[Any]]) -> bool:
     """Whether every rank is idle again, and none has crashed, died or hung."""
 
     def broke() -> bool:

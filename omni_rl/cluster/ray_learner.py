@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_rl.cluster.buckets import Route, WeightChannel
-from omni_rl.cluster.calls import Fuse, StuckError, results
+from omni_rl.cluster.buckets import Transport, WeightChannel
+from omni_rl.cluster.calls import CircuitBreaker, StuckError, results
 from omni_rl.cluster.ray_ranks import RayRanks
 from omni_rl.core.objective import StepResult
 from omni_rl.core.protocols import Loss, Which
@@ -24,7 +24,7 @@ class RayLearner:
 
     def __init__(self, ranks: RayRanks, bucket_bytes: int) -> None:
         self._ranks, self._bucket_bytes = ranks, bucket_bytes
-        self.fuse = Fuse("learner")
+        self.breaker = CircuitBreaker("learner")
 
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
         return [column.copy() for column in self._call("logprobs", examples, which)]
@@ -38,13 +38,13 @@ class RayLearner:
         for buckets in self.buckets("memory"):
             yield from channel.unpack(first.watch(buckets[0], "next_bucket").result())
 
-    def buckets(self, route: Route) -> Iterator[Sequence[Any]]:
+    def buckets(self, transport: Transport) -> Iterator[Sequence[Any]]:
         """Yield an object ref per rank for each bucket. Only rank 0 sends, except over IPC."""
-        self.fuse.check()
-        calls = self._ranks[:1].call("open_weights", route, self._bucket_bytes)
+        self.breaker.check()
+        calls = self._ranks[:1].call("open_weights", transport, self._bucket_bytes)
         if others := self._ranks[1:]:
-            their_route = route if route == "ipc" else None
-            calls += others.call("open_weights", their_route, self._bucket_bytes)
+            their_transport = transport if transport == "ipc" else None
+            calls += others.call("open_weights", their_transport, self._bucket_bytes)
         self._results(calls)
         actors = self._ranks.actors
         while True:
@@ -69,14 +69,14 @@ class RayLearner:
         self._call("wake")
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        self.fuse.check()
+        self.breaker.check()
         return self._results(self._ranks.call(f"learner.{method}", *arguments))[0]
 
     def _results(self, calls: Sequence[Future[Any]]) -> list[Any]:
         if len(calls) > 1:
-            return self.fuse.results(calls)
+            return self.breaker.results(calls)
         try:  # a lone rank that raises leaves no peer waiting, and can still save
             return results(calls)
         except StuckError as error:
-            self.fuse.failure = error
+            self.breaker.failure = error
             raise

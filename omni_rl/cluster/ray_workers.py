@@ -10,7 +10,7 @@ from typing import Any
 
 from omni_rl.backend import LearnerOptions, LearnerSetup, LocalSamplerOptions, RankedSamplerOptions
 from omni_rl.cluster.allocator import CONFLICT
-from omni_rl.cluster.buckets import Route
+from omni_rl.cluster.buckets import Transport
 from omni_rl.cluster.calls import results
 from omni_rl.cluster.colocated import ColocatedWorkers
 from omni_rl.cluster.ray_learner import RayLearner
@@ -36,8 +36,8 @@ def start_workers(
     size = _replica_ranks(sampler, model, options.sampler_ranks)
     with ExitStack() as stack:
         placement = reserve(options, model, stack)
-        route: Route = ("ipc" if colocate else "nccl") if placement.on_gpu else "memory"
-        if route == "nccl":
+        transport: Transport = ("ipc" if colocate else "nccl") if placement.on_gpu else "memory"
+        if transport == "nccl":
             require_extra("vllm", "vllm")  # any sampler uses vLLM's NCCL transfer group
         model.files  # noqa: B018 (fetches the weights once, before every rank asks for them)
         log.info(
@@ -50,19 +50,19 @@ def start_workers(
         samplers = RayRanks.start(
             placement, "Sampler", slots, stack, learners if colocate else None
         )
-        if route == "ipc":
+        if transport == "ipc":
             _prepare_ipc(learners, samplers)
         calls = learners.join(model) + _join_replicas(samplers, size, model)
         calls += learners.call("build_learner", learner, setup)
         if colocate:
             calls += learners.call("learner.sleep")
-        if route == "ipc":
+        if transport == "ipc":
             results(calls)  # vLLM sizes its KV cache from free memory
         results(calls + samplers.call("build_sampler", sampler, model, colocate))
-        if route == "nccl":
+        if transport == "nccl":
             _join_nccl(learners, samplers)
         limit = round(options.bucket_megabytes * 2**20)
-        workers = RayWorkers(learners, samplers, size, route, limit, stack.pop_all().close)
+        workers = RayWorkers(learners, samplers, size, transport, limit, stack.pop_all().close)
     return ColocatedWorkers(workers) if colocate else workers
 
 
@@ -113,25 +113,29 @@ class RayWorkers:
         learners: RayRanks,
         samplers: RayRanks,
         replica_ranks: int,
-        route: Route,
+        transport: Transport,
         bucket_bytes: int,
         close: Callable[[], None],
     ) -> None:
-        self._learners, self._samplers, self._route = learners, samplers, route
+        self._learners, self._samplers, self._transport = learners, samplers, transport
         self.learner = RayLearner(learners, bucket_bytes)
         self.sampler = RemoteSampler(samplers, replica_ranks, close)
         self.close = close
 
     def publish(self, version: int) -> None:
         """Send the learner's weights to the sampler. The driver handles only object refs."""
-        self.learner.fuse.check()
-        self.learner.fuse.results(self._learners.call("channel.empty_cache"))
+        self.learner.breaker.check()
+        self.learner.breaker.results(self._learners.call("channel.empty_cache"))
         with self.sampler.updating(version):
-            for buckets in self.learner.buckets(self._route):
+            for buckets in self.learner.buckets(self._transport):
                 calls = [
-                    actor.call("take", buckets[rank if self._route == "ipc" else 0])
+                    actor.call("take", buckets[rank if self._transport == "ipc" else 0])
                     for rank, actor in enumerate(self._samplers.actors)
                 ]
-                sent = self._learners[:1].call("channel.broadcast") if self._route == "nccl" else []
-                with self.learner.fuse.guarding(sent), self.sampler.fuse.guarding(calls):
+                sent = (
+                    self._learners[:1].call("channel.broadcast")
+                    if self._transport == "nccl"
+                    else []
+                )
+                with self.learner.breaker.guarding(sent), self.sampler.breaker.guarding(calls):
                     results(calls + sent)

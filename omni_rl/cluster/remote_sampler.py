@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from omni_rl.backend import Request
-from omni_rl.cluster.buckets import BUCKET_BYTES, Route, WeightChannel
-from omni_rl.cluster.calls import Fuse, Ranks, WorkerError
+from omni_rl.cluster.buckets import BUCKET_BYTES, Transport, WeightChannel
+from omni_rl.cluster.calls import CircuitBreaker, Ranks, WorkerError
 from omni_rl.core.errors import OmniError
 from omni_rl.core.gathering import let_requests_gather
 from omni_rl.core.types import Prompt, SamplingParams, Turn
@@ -27,19 +27,23 @@ _Pending = tuple[SamplingParams, "asyncio.Future[Turn]"]
 
 class RemoteSampler:
     def __init__(
-        self, ranks: Ranks, replica_ranks: int, close: Callable[[], None], route: Route = "memory"
+        self,
+        ranks: Ranks,
+        replica_ranks: int,
+        close: Callable[[], None],
+        transport: Transport = "memory",
     ) -> None:
-        """`route` is how `load_weights` sends buckets from this process."""
-        self._ranks, self._route, self.close = ranks, route, close
+        """`transport` is how `load_weights` sends buckets from this process."""
+        self._ranks, self._transport, self.close = ranks, transport, close
         # Killing a broken sampler frees its devices, on which the learner must wake to save.
-        self.fuse = Fuse("sampler", ranks.kill)
+        self.breaker = CircuitBreaker("sampler", ranks.kill)
         starts = range(0, len(ranks), replica_ranks)
-        self._replicas = [_Replica(ranks[at : at + replica_ranks], self.fuse) for at in starts]
+        self._replicas = [_Replica(ranks[at : at + replica_ranks], self.breaker) for at in starts]
         self._waiting: dict[Prompt, list[_Pending]] = {}
         self._dispatcher: asyncio.Task[None] | None = None
 
     async def sample(self, prompt: Prompt, params: SamplingParams) -> Turn:
-        self.fuse.check()
+        self.breaker.check()
         reply = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(prompt, []).append((params, reply))
         if self._dispatcher is None or self._dispatcher.done():
@@ -47,10 +51,10 @@ class RemoteSampler:
         return replace(await reply, prompt=prompt)
 
     def load_weights(self, stream: Iterable[tuple[str, Tensor]], version: int) -> None:
-        channel = WeightChannel(torch.device("cuda" if self._route == "ipc" else "cpu"))
+        channel = WeightChannel(torch.device("cuda" if self._transport == "ipc" else "cpu"))
         channel.empty_cache()
         with self.updating(version):
-            for bucket in channel.pack(stream, self._route, BUCKET_BYTES):
+            for bucket in channel.pack(stream, self._transport, BUCKET_BYTES):
                 self._call("take", bucket)
 
     @contextmanager
@@ -63,7 +67,7 @@ class RemoteSampler:
 
     def sleep(self) -> None:
         """A sampler that is lost holds no memory, so that is raised only at its next use."""
-        if self.fuse.failure is not None:
+        if self.breaker.failure is not None:
             return
         self._require_idle()
         try:
@@ -75,11 +79,11 @@ class RemoteSampler:
         self._call("sampler.wake")
 
     def _call(self, method: str, *arguments: Any) -> None:
-        self.fuse.check()
-        self.fuse.results(self._ranks.call(method, *arguments))
+        self.breaker.check()
+        self.breaker.results(self._ranks.call(method, *arguments))
 
     def _require_idle(self) -> None:
-        self.fuse.check()
+        self.breaker.check()
         if any(replica.load for replica in self._replicas):
             raise OmniError("The sampler was asked to sleep or load weights while generating.")
 
@@ -102,8 +106,8 @@ class RemoteSampler:
 class _Replica:
     """One copy of the model. Calls `advance` on its ranks for as long as it has requests."""
 
-    def __init__(self, ranks: Ranks, fuse: Fuse) -> None:
-        self._ranks, self._fuse = ranks, fuse
+    def __init__(self, ranks: Ranks, breaker: CircuitBreaker) -> None:
+        self._ranks, self._breaker = ranks, breaker
         self._ids, self._groups = count(), count()
         self._new: list[Request] = []
         self._replies: dict[int, asyncio.Future[Turn]] = {}
@@ -129,7 +133,7 @@ class _Replica:
             self._new.clear()
             for id in list(self._replies):
                 # Other replicas fail too once the sampler is killed, and would hide the cause.
-                self._settle(id, self._fuse.failure or error)
+                self._settle(id, self._breaker.failure or error)
 
     async def _advance(self) -> None:
         dropped = [id for id, reply in self._replies.items() if reply.cancelled()]
@@ -141,7 +145,7 @@ class _Replica:
         watched = asyncio.gather(*map(asyncio.wrap_future, calls))
         watched.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([watched])
-        for ended in self._fuse.results(calls):
+        for ended in self._breaker.results(calls):
             for id, result in ended.items():
                 self._settle(id, result)
 

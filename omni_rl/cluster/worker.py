@@ -23,7 +23,7 @@ from omni_rl.backend import (
     Request,
     SamplerRank,
 )
-from omni_rl.cluster.buckets import Bucket, Route, WeightChannel
+from omni_rl.cluster.buckets import Bucket, Transport, WeightChannel
 from omni_rl.cluster.calls import PeerLostError, WorkerError
 from omni_rl.cluster.plain_rank import PlainRank
 from omni_rl.cluster.watchdog import showing_stack_after
@@ -94,8 +94,8 @@ class Worker:
             for id, result in self.sampler.advance(new, dropped).items()
         }
 
-    def open_weights(self, route: Route | None, limit: int) -> None:
-        self._stream = self.channel.pack(self.learner.weights(), route, limit)
+    def open_weights(self, transport: Transport | None, limit: int) -> None:
+        self._stream = self.channel.pack(self.learner.weights(), transport, limit)
 
     def next_bucket(self) -> tuple[bool, Bucket | None]:
         """Whether there was another bucket, and that bucket if this rank sends it."""

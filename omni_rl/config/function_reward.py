@@ -13,7 +13,7 @@ from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task
-from omni_rl.rewards import peers
+from omni_rl.rewards import other_frameworks
 
 _PLAIN = (str, bytes, int, float, type(None))
 
@@ -39,23 +39,27 @@ class FunctionRewardOptions(RewardOptions):
 
 class VerlRewardOptions(FunctionRewardOptions):
     def build(self) -> Reward:
-        return partial(peers.verl_reward, super().build())
+        return partial(other_frameworks.verl_reward, super().build())
 
 
 class BatchRewardOptions(FunctionRewardOptions):
-    completions: peers.Form | None = None
+    completions: other_frameworks.Form | None = None
     """Give it each reply as a text, or as a list of messages. By default, as TRL would."""
 
     needed_columns: ClassVar[tuple[str, ...]] = ()
 
     def check_task(self, task: Task) -> None:
-        if missing := [name for name in self.needed_columns if name not in peers.columns_of(task)]:
+        if missing := [
+            name for name in self.needed_columns if name not in other_frameworks.columns_of(task)
+        ]:
             raise BadRowError(
                 f"{task.label} has no column `{missing[0]}`, which the reward {self.plugin} takes."
             )
 
     def build(self) -> Reward:
-        return peers.BatchReward(super().build(), _is_swift(type(self).function), self.completions)
+        return other_frameworks.BatchReward(
+            super().build(), _is_swift(type(self).function), self.completions
+        )
 
 
 def kind_of(function: Callable[..., Any]) -> type[FunctionRewardOptions]:
@@ -74,9 +78,9 @@ def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOpt
     """The parameters that no caller fills become options."""
     base, named, needed = kind_of(function), _named(_called(function)), []
     if base is VerlRewardOptions:
-        given = [*peers.VERL_ARGUMENTS]
+        given = [*other_frameworks.VERL_ARGUMENTS]
     elif base is BatchRewardOptions:
-        given = [*peers.BATCH_ARGUMENTS, *list(named)[: _is_swift(function)]]
+        given = [*other_frameworks.BATCH_ARGUMENTS, *list(named)[: _is_swift(function)]]
         needed = [n for n, each in named.items() if n not in given and each.default is each.empty]
     else:
         given = _task_and_trajectory(_called(function))

@@ -96,7 +96,8 @@ def load_plugin(group: str, name: str) -> type[options.PluginOptions]:
             return options_for_function(plugin)
         _check_class(plugin, BASES[entries[0].group.removeprefix("omni_rl.")])
     except (Exception, SystemExit) as error:
-        fixes = [f"\n{fix}" for old, fix in REMOVED_ATTRIBUTES.items() if old in str(error)]
+        # pydantic quotes the assignment to an attribute that no base class declares.
+        fixes = [f"\n{fix}" for old, fix in REMOVED_ATTRIBUTES.items() if f"`{old} =" in str(error)]
         raise UserError(
             f"{group}={name}, from the package {packages}, failed to load {entries[0].value}: "
             f"{type(error).__name__}: {error}{''.join(fixes)}"

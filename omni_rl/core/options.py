@@ -33,7 +33,7 @@ from omni_rl.core.protocols import (
 from omni_rl.core.types import Splits, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Source = Literal["rollouts", "demonstrations", "pairs"]
+TrainsOn = Literal["rollouts", "demonstrations", "pairs"]
 
 
 class Options(BaseModel):
@@ -160,7 +160,7 @@ class MetricOptions(PluginOptions):
 
 
 class LossOptions(PluginOptions):
-    source: ClassVar[Source] = "rollouts"  # the algorithm's must be the same
+    trains_on: ClassVar[TrainsOn] = "rollouts"  # the algorithm's must be the same
 
     @abstractmethod
     def build(self, kl: KlPenalty) -> Loss: ...

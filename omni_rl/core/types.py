@@ -127,7 +127,7 @@ class Task:
     references: tuple[str, ...] = ()  # if several answers are right, all of them, `answer` first
     source: str = ""  # its source's name in a mixture
     # The table's cells as they are stored, for rewards that were written for another framework.
-    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    raw_row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def golds(self) -> tuple[str, ...]:

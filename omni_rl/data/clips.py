@@ -24,14 +24,14 @@ def read_clips(cell: Any, row: Row, kind: Kind = "audio") -> list[Media]:
     """The clips of a cell that holds none, one, or a list of them."""
     if isinstance(cell, str) and not _SPELT.match(cell):
         return [_whole_clip(cell, row, kind)] if cell.strip() else []
-    cell = spelt_out(cell, f"the {kind}")
+    cell = parse_clip_list(cell, f"the {kind}")
     if is_blank(cell) or cell == []:
         return []
     several = isinstance(cell, list) and isinstance(cell[0], str | bytes | dict)
     return [read_clip(item, row, kind) for item in (cell if several else [cell])]
 
 
-def spelt_out(cell: Any, what: str) -> Any:
+def parse_clip_list(cell: Any, what: str) -> Any:
     """The list or mapping of clips that a CSV cell holds as text. A path is left as it is."""
     return parse_cell(cell, what) if isinstance(cell, str) and _SPELT.match(cell) else cell
 

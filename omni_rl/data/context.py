@@ -1,6 +1,6 @@
 """The columns that change a row's meaning in any layout: times, earlier turns, tools, pictures.
 
-Every reader of users' own tables passes its tasks through `Context`.
+Every reader of users' own tables passes its tasks through `ExtraColumns`.
 """
 
 from __future__ import annotations
@@ -95,17 +95,17 @@ class ContextOptions(TableDataOptions):
         """If not, earlier replies are only context, as in a few-shot prompt or before a pair."""
         return False
 
-    def context(self, table: Table) -> Context:
+    def context(self, table: Table) -> ExtraColumns:
         if not self.reads_context:
-            return Context(replace(table, columns=()), ContextColumns(), segments=False)
-        return Context(table, self.columns, self.segments, self.trains_every_turn)
+            return ExtraColumns(replace(table, columns=()), ContextColumns(), segments=False)
+        return ExtraColumns(table, self.columns, self.segments, self.trains_every_turn)
 
     def _check_unread(self, row: Row, task: Task) -> None:
         if self.reads_context:
             require_no_unread_media(row, task, self.ignore_columns)
 
 
-class Context:
+class ExtraColumns:
     """The columns of one table that stand around its question and reply."""
 
     def __init__(

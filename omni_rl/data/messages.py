@@ -56,7 +56,7 @@ def read_messages(
 
     A reply at the end is `trained`. With `any_turn`, keys such as `loss` may say otherwise of any.
     """
-    if isinstance(cell := listed(cell), str):
+    if isinstance(cell := parse_messages(cell), str):
         cell = [{"role": "user", "content": cell}]
     if cell is None:
         raise BadRowError("its prompt is blank.")
@@ -87,7 +87,7 @@ def _whole(clips: Sequence[Media]) -> list[Media]:
     return [replace(clip, start=0.0, end=None) for clip in clips]
 
 
-def listed(cell: Any) -> Any:
+def parse_messages(cell: Any) -> Any:
     """Messages that a text cell spells, as in a CSV file. Other JSON is text."""
     is_listed = isinstance(cell, str) and _LISTED.match(cell)
     return parse_cell(cell, "the cell of messages") if is_listed else cell
@@ -95,7 +95,7 @@ def listed(cell: Any) -> Any:
 
 def read_reply(cell: Any, row: Row) -> str:
     """The text of a reply given as a string, a message, or a list of one message."""
-    if isinstance(cell := listed(cell), list) and len(cell) == 1:
+    if isinstance(cell := parse_messages(cell), list) and len(cell) == 1:
         cell = cell[0]
     if not isinstance(cell, dict):
         return cell_text(cell, "the reply", strip=False)

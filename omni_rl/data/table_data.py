@@ -201,7 +201,7 @@ class TableDataOptions(DataOptions):
                 raise BadRowError(f"{row.origin}: {error}") from None
             self._check_unread(row, task)
             asked.update(row.asked)
-            return replace(task, columns={**blanks, **row.values, **task.columns})
+            return replace(task, raw_row={**blanks, **row.values, **task.raw_row})
 
         return TableTasks(table, read, asked)
 

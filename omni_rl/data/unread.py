@@ -9,7 +9,7 @@ from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Task
-from omni_rl.data.clips import spelt_out
+from omni_rl.data.clips import parse_clip_list
 from omni_rl.data.tables.paths import AUDIO_SUFFIXES, PICTURE_SUFFIXES, find_file
 from omni_rl.data.tables.rows import Row, column_key
 
@@ -29,7 +29,7 @@ def media_cells(cell: Any) -> Iterator[str | bool]:
             yield cell.strip()
         case str() if cell.startswith(("[", "{")) and any(s in cell.lower() for s in _SUFFIXES):
             with suppress(BadRowError):
-                if not isinstance(value := spelt_out(cell, "the cell"), str):
+                if not isinstance(value := parse_clip_list(cell, "the cell"), str):
                     yield from media_cells(value)
         case bytes() if cell.startswith(_SIGNATURES) or cell[4:8] == b"ftyp":
             yield True

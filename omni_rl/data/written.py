@@ -45,7 +45,7 @@ class Source(BaseModel):
         others = {name: cell for name, cell in task.metadata.items() if name not in _OWN_COLUMNS}
         task = task if self.video_sound else _without_video_sound(task)
         family = self.family or task.family
-        return replace(task, family=family, metadata=others | self.metadata, columns=self.columns)
+        return replace(task, family=family, metadata=others | self.metadata, raw_row=self.columns)
 
 
 def scored_as(given: str | None, path: str | None) -> str | None:

@@ -22,7 +22,7 @@ from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.plan import Pass, plan_passes
 from omni_rl.learners.rank_results import gather_logprobs, pass_logprobs, pass_loss, sum_over_ranks
 from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part
-from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import pack
 from omni_rl.models.forward.skeleton import skeleton
 from omni_rl.models.weights.merging import is_adapter, merged
@@ -124,9 +124,9 @@ class FsdpLearner:
 
     def _score(
         self, network: ShardedNetwork, current: Pass, entropy: bool = False, replay: bool = True
-    ) -> Scores:
+    ) -> TargetLogprobs:
         batch = pack(self._model, current.row, self._model.device, replay=replay)
-        return Scores(*network(batch, entropy))
+        return TargetLogprobs(*network(batch, entropy))
 
     def _gathered(self, name: str) -> Iterator[tuple[str, Tensor]]:
         whole = self._policy.shards[name].detach().to(self._model.dtype).full_tensor()

@@ -12,7 +12,7 @@ from torch import Tensor
 from omni_rl.core.objective import LossInput, StepResult, count_denominator
 from omni_rl.core.protocols import Loss
 from omni_rl.core.types import Example, Floats, Prompt
-from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import by_prompt
 
 
@@ -48,7 +48,7 @@ def micro_batches(
     return batches
 
 
-def loss_input(examples: Sequence[Example], scores: Scores) -> LossInput:
+def loss_input(examples: Sequence[Example], scores: TargetLogprobs) -> LossInput:
     device = scores.logprobs.device
 
     def column(values: Sequence[Floats | None]) -> Tensor | None:
@@ -100,7 +100,7 @@ class LossAccumulator:
         self._loss, self._totals = loss, totals
         self.sums: dict[str, Tensor] = {}
 
-    def add(self, examples: Sequence[Example], scores: Scores) -> Tensor:
+    def add(self, examples: Sequence[Example], scores: TargetLogprobs) -> Tensor:
         """A micro-batch's share of the batch's loss, to call backward on."""
         batch = loss_input(examples, scores)
         output = self._loss(batch)

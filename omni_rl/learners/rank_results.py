@@ -11,7 +11,7 @@ from torch import Tensor
 from omni_rl.core.types import Floats
 from omni_rl.learners.micro_batches import LossAccumulator, per_example
 from omni_rl.learners.plan import Pass
-from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.head import TargetLogprobs
 
 Item = TypeVar("Item")
 
@@ -22,16 +22,16 @@ def all_gather_objects(item: Item, group: dist.ProcessGroup | None = None) -> li
     return items
 
 
-def pass_loss(accumulator: LossAccumulator, current: Pass, scores: Scores) -> Tensor:
+def pass_loss(accumulator: LossAccumulator, current: Pass, scores: TargetLogprobs) -> Tensor:
     """The pass's loss. Fillers get zero gradients, so every rank runs the same collectives."""
     if not current.examples:
         return scores.logprobs.sum() * 0.0
     count = sum(example.target_count for example in current.examples)
     entropy = None if scores.entropy is None else scores.entropy[:count]
-    return accumulator.add(current.examples, Scores(scores.logprobs[:count], entropy))
+    return accumulator.add(current.examples, TargetLogprobs(scores.logprobs[:count], entropy))
 
 
-def pass_logprobs(current: Pass, scores: Scores) -> dict[int, Floats]:
+def pass_logprobs(current: Pass, scores: TargetLogprobs) -> dict[int, Floats]:
     """{index in the batch: log-probabilities}, without the fillers."""
     return dict(zip(current.indices, per_example(current.row, scores.logprobs), strict=False))
 

@@ -64,7 +64,7 @@ class CispoLossOptions(PolicyGradientOptions):
 class NllLossOptions(LossOptions):
     """The negative log-likelihood of the reference reply, per token."""
 
-    source = "demonstrations"
+    trains_on = "demonstrations"
 
     def build(self, kl: KlPenalty) -> Loss:
         from omni_rl.losses.nll import NllLoss
@@ -88,7 +88,7 @@ class MpoLossOptions(LossOptions):
     sft_average: bool = True
     """In the SFT term, average a reply's tokens. A sum would outweigh the other terms."""
 
-    source = "pairs"
+    trains_on = "pairs"
 
     def build(self, kl: KlPenalty) -> Loss:
         from omni_rl.losses.preference import PreferenceLoss

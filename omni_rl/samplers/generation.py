@@ -102,7 +102,7 @@ class Generation:
         everywhere = torch.ones_like(self._greedy)
         logprobs = log_distribution(logits, self._temperatures, self._banned, everywhere)
         if self._narrows:
-            logprobs = narrowed(logprobs, *self._limits.unbind(dim=1))
+            logprobs = top_k_top_p(logprobs, *self._limits.unbind(dim=1))
         self._tokens = draw_tokens(logprobs, self._uniforms[:, self._length], self._greedy)
         self._length += 1
         return self._tokens, logprobs.gather(1, self._tokens[:, None])[:, 0]
@@ -114,7 +114,11 @@ class Generation:
             ids.append(token)
             logprobs.append(logprob)
             stopped = token in self._network.model.stop_ids
-            if stopped or len(ids) == params.max_new_tokens or self._says(ids, params.stop):
+            if (
+                stopped
+                or len(ids) == params.max_new_tokens
+                or self._hit_stop_text(ids, params.stop)
+            ):
                 del self.live[index]
                 temperature = params.temperature or 1.0
                 routes = self._routes.take(index, prompt, len(ids)) if self._routes else None
@@ -122,7 +126,7 @@ class Generation:
                 return Turn(prompt, *sampled, self._version, not stopped, routes)
         return None
 
-    def _says(self, ids: Sequence[int], stops: Sequence[str]) -> bool:
+    def _hit_stop_text(self, ids: Sequence[int], stops: Sequence[str]) -> bool:
         """Whether the latest tokens hold a stop text. A token has at least one of its bytes."""
         decode = self._network.model.chat.decode
         tails = ((stop, decode(ids[-len(stop.encode()) - 1 :])) for stop in stops)
@@ -149,7 +153,7 @@ def _chunks(prompts: Sequence[Prompt], size: Callable[[Prompt], int]) -> Iterato
     yield chunk
 
 
-def narrowed(logprobs: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+def top_k_top_p(logprobs: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
     """`logprobs` [N, vocabulary] over each row's top k, and then over the top p of those."""
     ranked, order = logprobs.sort(dim=1, descending=True, stable=True)
     ranks = torch.arange(logprobs.shape[1], device=logprobs.device)

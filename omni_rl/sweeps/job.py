@@ -27,10 +27,11 @@ log = logging.getLogger(__name__)
 # status.
 REQUEUE_FILE = "OMNI_RL_REQUEUE_FILE"
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
-_MOST_IN_VAIN = 2  # time limits in a row; one may be lost to a cold cache or a slow disk
+_MAX_STALLED_REQUEUES = 2  # time limits in a row; one may be lost to a cold cache or a slow disk
 _NO_PROGRESS = (
-    f"Not requeued: {_MOST_IN_VAIN} time limits in a row passed with no step or reply saved. The "
-    "log shows how far it got. If it is only slow, raise the limit (hydra.launcher.timeout_min)."
+    f"Not requeued: {_MAX_STALLED_REQUEUES} time limits in a row passed with no step or reply "
+    "saved. The log shows how far it got. If it is only slow, raise the limit "
+    "(hydra.launcher.timeout_min)."
 )
 
 
@@ -71,7 +72,7 @@ def _run(point: Point, max_timeouts: int, job_id: str, rank: int) -> int:
             limit = f"Not requeued, because hydra.launcher.max_num_timeout={max_timeouts}."
             log.warning(limit)
             outcome = replace(outcome, cause=f"{outcome.cause} {limit}")
-        elif in_vain >= _MOST_IN_VAIN:
+        elif in_vain >= _MAX_STALLED_REQUEUES:
             outcome = Outcome.of(OmniError(_NO_PROGRESS))
         else:
             log.info("The time limit is near, so job %s is requeued.", job_id)

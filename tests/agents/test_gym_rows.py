@@ -13,7 +13,7 @@ from omni_rl.agents.gym.wire import read_messages
 from omni_rl.config import compose
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan
-from omni_rl.engine.evaluate.scorer import Scorer
+from omni_rl.engine.evaluate.scorer import MetricScorer
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.train.validator import validate_answers
 from omni_rl.metrics.accuracy import AccuracyOptions
@@ -53,7 +53,7 @@ def test_a_failed_episode_counts_as_wrong_in_validation(data, tiny):
             return Trajectory(task.id, (), rewards={"gym": 1.0}, correct=True)
 
     rows = TokenizedSplit(data.build().train, tiny("qwen2_5_omni"), data)
-    scorer, plan = Scorer({"accuracy": AccuracyOptions()}, data), EvalPlan(SamplingParams(1))
+    scorer, plan = MetricScorer({"accuracy": AccuracyOptions()}, data), EvalPlan(SamplingParams(1))
     metrics = asyncio.run(
         validate_answers(rows, EpisodeRunner(Flaky(), None), scorer, plan)
     ).metrics

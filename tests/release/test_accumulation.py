@@ -27,7 +27,7 @@ def ranks():
 def test_eight_uneven_answers_in_one_four_or_eight_passes_and_on_two_ranks(tiny, ranks, algo):
     model, chance = tiny("qwen2_5_omni"), np.random.default_rng(0)
     options = compose("train", [f"algo={algo}", "model=tiny_omni", "data=sounds"])
-    loss, is_paired = options.loss.build(options.algo.kl_in_loss), options.algo.source == "pairs"
+    loss, is_paired = options.loss.build(options.algo.kl_in_loss), options.algo.trains_on == "pairs"
     setup = LearnerSetup(model, _PROBE, needs_reference=False, seed=0)
     batch = examples_of(model, {"short": conversations(model)["short"]}, LENGTHS)
     for index, own in enumerate(TorchLearnerOptions().build(setup).logprobs(batch)):

@@ -15,7 +15,7 @@ from omni_rl.config.validation import restore
 from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.rollout.rewards import RewardScorer
-from omni_rl.rewards.peers import columns_of
+from omni_rl.rewards.other_frameworks import columns_of
 from omni_rl.sweeps.grid import expand
 from tests.support.runs import assert_same_run, lines, train
 from tests.support.tables import write_jsonl

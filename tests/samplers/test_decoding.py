@@ -7,7 +7,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 import omni_rl
 from omni_rl import UserError
 from omni_rl.config import compose
-from omni_rl.samplers.generation import narrowed
+from omni_rl.samplers.generation import top_k_top_p
 from tests.support.chat_server import chat_server
 
 
@@ -15,7 +15,7 @@ from tests.support.chat_server import chat_server
 def test_narrowing_is_that_of_transformers(top_p, top_k):
     logits = torch.randn(16, 50, generator=torch.Generator().manual_seed(0)) * 2
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits))
-    found = narrowed(logits.log_softmax(1), torch.full([16], top_p), torch.full([16], top_k))
+    found = top_k_top_p(logits.log_softmax(1), torch.full([16], top_p), torch.full([16], top_k))
     torch.testing.assert_close(found, expected.log_softmax(1))
 
 

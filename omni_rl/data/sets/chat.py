@@ -10,11 +10,11 @@ from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.data import choices
 from omni_rl.data.choices import OptionLetters
-from omni_rl.data.context import Context
+from omni_rl.data.context import ExtraColumns
 from omni_rl.data.messages import (
     as_targets,
     ends_in_reply,
-    listed,
+    parse_messages,
     read_reply,
     reply_text,
     with_thought,
@@ -157,11 +157,11 @@ class ChatOptions(ConversationOptions):
         return parse
 
     def _cells(
-        self, row: Row, found: Mapping[str, str | None], context: Context, has_gold: bool
+        self, row: Row, found: Mapping[str, str | None], context: ExtraColumns, has_gold: bool
     ) -> tuple[Any, Any]:
         """The messages, with their targets marked, and the reply if it stands apart from them."""
-        prompt = listed(context.question(row, found["messages"]))
-        ending = listed(row.get(found["reply"]))
+        prompt = parse_messages(context.question(row, found["messages"]))
+        ending = parse_messages(row.get(found["reply"]))
         # As in TRL, the turns of a prompt whose reply is in another column are only context.
         is_whole = ending is None and (not has_gold or ends_in_reply(prompt, row))
         if self.trains_every_turn and is_whole:

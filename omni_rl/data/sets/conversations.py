@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
 from omni_rl.core.types import Kind, Media, Message, Task
-from omni_rl.data.context import PICTURE_COLUMNS, Context, ContextColumns, ContextOptions
-from omni_rl.data.messages import listed, read_messages
+from omni_rl.data.context import PICTURE_COLUMNS, ContextColumns, ContextOptions, ExtraColumns
+from omni_rl.data.messages import parse_messages, read_messages
 from omni_rl.data.sets import mcq
 from omni_rl.data.tables.rows import Row, Table
 from omni_rl.data.written import COLUMN, Source
@@ -63,19 +63,19 @@ class ConversationOptions(ContextOptions):
         }
 
     def conversation(
-        self, cell: Any, row: Row, found: Mapping[str, str | None], context: Context
+        self, cell: Any, row: Row, found: Mapping[str, str | None], context: ExtraColumns
     ) -> tuple[Message, ...]:
         """The messages in `cell`, with the row's media."""
-        if _has_places(earlier := context.history(row)):
-            turns = listed(cell)
+        if _has_media_tags(earlier := context.history(row)):
+            turns = parse_messages(cell)
             turns = turns if isinstance(turns, list) else [{"role": "user", "content": cell}]
             cell = earlier + turns
         columns = {kind: found[kind] for kind in get_args(Kind)}
         messages = read_messages(cell, row, columns, self.trains_every_turn)
         return tuple(replace(m, parts=tuple(map(self._with_sound, m.parts))) for m in messages)
 
-    def with_context(self, task: Task, row: Row, context: Context) -> Task:
-        task = context.apply(task, row, with_history=not _has_places(context.history(row)))
+    def with_context(self, task: Task, row: Row, context: ExtraColumns) -> Task:
+        task = context.apply(task, row, with_history=not _has_media_tags(context.history(row)))
         return Source.of(row).restored(task) if context.has(COLUMN) else task
 
     def _with_sound(self, part: str | Media) -> str | Media:
@@ -84,6 +84,6 @@ class ConversationOptions(ContextOptions):
         return part
 
 
-def _has_places(history: list[Any]) -> bool:
+def _has_media_tags(history: list[Any]) -> bool:
     """Whether earlier turns take some of the row's clips, and so must be read with the others."""
     return bool(history) and any(f"<{kind}>" in str(history) for kind in get_args(Kind))

@@ -14,7 +14,7 @@ from omni_rl.core.types import Media, Task
 from omni_rl.data import choices
 from omni_rl.data.choices import AnswerFormat, OptionLetters
 from omni_rl.data.clips import read_clips
-from omni_rl.data.context import Context, ContextOptions, PictureColumns
+from omni_rl.data.context import ContextOptions, ExtraColumns, PictureColumns
 from omni_rl.data.sets.questions import QuestionOptions
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables.rows import Row, Table, brief, cell_text
@@ -72,7 +72,7 @@ class Layout:
     options: tuple[str, ...]
     answer: str | None
     reasoning: str | None
-    context: Context
+    context: ExtraColumns
     clean_options: Callable[[Sequence[Any]], tuple[str, ...]]
 
 
@@ -133,7 +133,7 @@ class McqOptions(ContextOptions, QuestionOptions):
                 metadata=self.read_metadata(row, used),
             )
             if self.shuffle_options:
-                task = replace(task, columns=_shuffled_cells(task, row, layout, answer_format))
+                task = replace(task, raw_row=_shuffled_cells(task, row, layout, answer_format))
             return context.apply(task, row)
 
         return parse

@@ -13,7 +13,7 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Task
-from omni_rl.data.messages import listed, read_reply, reply_text
+from omni_rl.data.messages import parse_messages, read_reply, reply_text
 from omni_rl.data.sets.conversations import ConversationColumns, ConversationOptions
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables.rows import Row, Table, brief, column_key
@@ -171,11 +171,13 @@ def _mmpr_subsets(file: Path) -> dict[str, Any]:
 
 def _cells(prompt: Any, row: Row, found: Mapping[str, str | None]) -> tuple[Any, Any, Any]:
     """The prompt, the chosen reply and the rejected reply, as the row holds them."""
-    prompt = listed(prompt)
-    chosen, rejected = (listed(row.get(found[role])) for role in ("chosen", "rejected"))
+    prompt = parse_messages(prompt)
+    chosen, rejected = (parse_messages(row.get(found[role])) for role in ("chosen", "rejected"))
     if chosen is None and isinstance(prompt, list) and isinstance(rejected, list) and rejected[1:]:
         chosen = prompt  # ms-swift's `messages` and `rejected_messages` are whole conversations
-    if (completions := listed(row.get(found["completions"]))) is not None and rejected is None:
+    if (
+        completions := parse_messages(row.get(found["completions"]))
+    ) is not None and rejected is None:
         chosen, rejected = _ranked(completions)
     if (
         isinstance(chosen, list)

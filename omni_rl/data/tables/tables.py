@@ -62,7 +62,7 @@ def read_table(
         raise UserError(f"{files[0]} has no rows.")
     # Rows name their files, and their paths start there.
     whole = fingerprint(before, str(files), str(folders))
-    # Nothing names the rows of a file that changed while it was read.
+    # No cache key if a file changed during the read.
     return replace(join_tables(tables), fingerprint=whole if fingerprint(files) == before else "")
 
 

@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 
 def check(options: TrainOptions) -> None:
     options = resolve_paths(options)
-    check_resources(options, may_submit=True)
-    check_installed(options, may_submit=True)
+    check_resources(options, runs_later=True)
+    check_installed(options, runs_later=True)
     require_parts_build(options)
     folder = options.run.dir
     assert folder is not None
@@ -49,8 +49,8 @@ def check(options: TrainOptions) -> None:
         model = options.model.build()
         options.algo.check_model(model)
         # Before the slow pass over the data.
-        estimate = check_memory(options, model, may_submit=True)
-        replies, context = REPLIES_PER_ROW[options.algo.source], sampler_context(options)
+        estimate = check_memory(options, model, runs_later=True)
+        replies, context = REPLIES_PER_ROW[options.algo.trains_on], sampler_context(options)
         report = inspect_data(
             options.data, model, replies, built, context, partial(as_used, options, model)
         )
@@ -68,8 +68,8 @@ def check(options: TrainOptions) -> None:
     else:
         require_media(options, report.splits, model)
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
-    doubts = [*dict.fromkeys(warnings), *report.doubts(options.algo.source)]
-    if options.algo.source == "rollouts" and (row := report.train.example):
+    doubts = [*dict.fromkeys(warnings), *report.doubts(options.algo.trains_on)]
+    if options.algo.trains_on == "rollouts" and (row := report.train.example):
         doubts += _try_rewards(options, row, model)
     for doubt in doubts:
         _print(f"Warning: {doubt}")

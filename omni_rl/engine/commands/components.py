@@ -14,7 +14,7 @@ from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.loader import TaskLoader
 from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.evaluate.leakage import record_trained_rows
-from omni_rl.engine.evaluate.scorer import Scorer
+from omni_rl.engine.evaluate.scorer import MetricScorer
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.plan.readiness import (
     needed_columns,
@@ -90,12 +90,12 @@ def build_trainer(
     rollouts = Rollouts(EpisodeRunner(env, chat, rewards), params, publish, loop)
 
     source: BatchSource = DatasetSource(loader, options.algo, splits.digest)
-    if options.algo.source == "rollouts":
+    if options.algo.trains_on == "rollouts":
         sampled = RolloutSource(loader, options.algo, splits.digest, rollouts, algo.keeps)
         source = LaggedSource(sampled) if options.algo.samples_ahead else sampled
     shipped = replace(params, max_new_tokens=model.reply_limit or params.max_new_tokens)
     validator = Validator(
-        sets, options.algo.source, replace(rollouts, params=shipped), scorers, updater
+        sets, options.algo.trains_on, replace(rollouts, params=shipped), scorers, updater
     )
     config = options.model_dump(mode="json")
     dtype = computes_in(model, options.cluster.is_remote)
@@ -126,10 +126,10 @@ def build_trainer(
     return trainer, check
 
 
-def _scorers(options: TrainOptions) -> dict[str, Scorer]:
+def _scorers(options: TrainOptions) -> dict[str, MetricScorer]:
     """One for each source of a mixture, with that source's metrics."""
-    scorers = {"": Scorer(options.metric, options.data, options.reward)}
+    scorers = {"": MetricScorer(options.metric, options.data, options.reward)}
     for name, source in sources_of(options.data).items():
         chosen = {metric: options.metric[metric] for metric in source.metric}
-        scorers[name] = Scorer(chosen, source.data, options.reward, with_accuracy=False)
+        scorers[name] = MetricScorer(chosen, source.data, options.reward, with_accuracy=False)
     return scorers

@@ -41,7 +41,7 @@ def demo(given: DemoOptions) -> None:
     """The options are those of the second stage. The first takes its data, back ends and seed."""
     options = TrainOptions(**{name: getattr(given, name) for name in TrainOptions.model_fields})
     target = given.warm_start.accuracy
-    if options.algo.source != "rollouts":
+    if options.algo.trains_on != "rollouts":
         raise UserError(
             f"The demo's second stage samples replies, which algo={options.algo.plugin} does not."
         )

@@ -19,7 +19,7 @@ from omni_rl.engine.evaluate.leakage import trained_rows, unseen_rows
 from omni_rl.engine.evaluate.replies import ReplyCache
 from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.evaluate.scorecard import Scorecard
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.evaluate.target import EvalTarget, open_target
 from omni_rl.engine.options.evaluate import EvalOptions
@@ -87,7 +87,7 @@ class _Evaluation:
         trained = trained_rows(models, data, self._split)
         tasks, self._notes = unseen_rows(data, tasks, trained, options.eval.trained_rows)
         self._tasks = subsample(tasks, options.eval.limit, data.seed)
-        self._scorer = Scorer(options.metric, data)
+        self._scorer = MetricScorer(options.metric, data)
         self._replies = stack.enter_context(lock_eval_dir(self._folder, options))
         self.failures: list[str] = []
 

@@ -13,7 +13,7 @@ from omni_rl.engine.dataset.loader import usable_rows
 from omni_rl.engine.evaluate.predictions import Prediction, read_predictions
 from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.evaluate.scorecard import Scorecard
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.options.evaluate import ScoreOptions
 from omni_rl.engine.report.folders import LEFT_OUT, read_optional
@@ -24,7 +24,7 @@ def score(options: ScoreOptions) -> EvalResult:
     data, source = options.data, options.predictions
     predictions = read_predictions(source, options.predictions_encoding)
     split, tasks = select_rows(data, options.eval.split, strict=False)
-    scorer = Scorer(options.metric, data)
+    scorer = MetricScorer(options.metric, data)
     with EventLoop() as loop:
         rows = loop.run(_count(tasks, predictions, scorer, data))
     skipped = len(tasks) - len(rows)
@@ -54,7 +54,10 @@ def _left_out(source: Path) -> dict[str, int]:
 
 
 async def _count(
-    tasks: Sequence[Task], predictions: Mapping[str, Prediction], scorer: Scorer, data: DataOptions
+    tasks: Sequence[Task],
+    predictions: Mapping[str, Prediction],
+    scorer: MetricScorer,
+    data: DataOptions,
 ) -> list[EvalRow]:
     """Every row gets as many samples as the fullest one. Those that it lacks are missing."""
     samples = max(len(each.replies) for each in predictions.values())

@@ -95,7 +95,7 @@ def _small_cells(task: Task) -> dict[str, Any]:
     """The row's cells that are JSON values, and do not embed a clip."""
     return {
         name: cell
-        for name, cell in Row(task.columns, "", ()).metadata([COLUMN]).items()
+        for name, cell in Row(task.raw_row, "", ()).metadata([COLUMN]).items()
         if True not in media_cells(cell) and not _is_samples(cell)
     }
 

@@ -125,7 +125,7 @@ def inspect_data(
     replies: int = 0,
     built: Splits | None = None,
     context: int | None = None,
-    judgeable: Callable[[Splits], Splits] = lambda splits: splits,
+    with_row_checks: Callable[[Splits], Splits] = lambda splits: splits,
 ) -> DataReport:
     """Decode and render every row. `replies` and `context` are as in `TokenizedSplit`."""
     built = built or options.build()
@@ -135,7 +135,7 @@ def inspect_data(
         splits = replace(
             splits, train=scan_rows(options, splits.train, False).tasks, validation=own
         )
-    judged, limits = judgeable(splits), (options, replies, context)
+    judged, limits = with_row_checks(splits), (options, replies, context)
     parts = built.parts.values() if isinstance(built, MixedSplits) else [built]
     sets = [rows for part in parts for rows in (part.train, *part.validation.values())]
     tables = [rows for rows in sets if isinstance(rows, TableTasks)]

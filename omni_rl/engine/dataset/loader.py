@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-REPLIES_PER_ROW = {"rollouts": 0, "demonstrations": 1, "pairs": 2}  # by `AlgoOptions.source`
+REPLIES_PER_ROW = {"rollouts": 0, "demonstrations": 1, "pairs": 2}  # by `AlgoOptions.trains_on`
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def scan_rows(data: DataOptions, stored: Sequence[Task], strict: bool) -> Scan:
     """Its tasks have the prompt settings. With `strict`, a bad row or a missing file raises."""
     tasks = with_prompt_settings(data, stored)
     if is_large_table(stored):
-        found = _kept_scan(data, tasks, strict, stored.fingerprint)
+        found = _cached_scan(data, tasks, strict, stored.fingerprint)
     else:
         found = _scan(data, tasks, strict, may_fork=False)
     unique = _refuse_repeats(tasks, found["repeats"], found["firsts"])
@@ -62,7 +62,7 @@ def is_large_table(tasks: Sequence[Task]) -> TypeGuard[TableTasks]:
     return isinstance(tasks, TableTasks) and bool(tasks.fingerprint) and len(tasks) >= LARGE
 
 
-def spot_rows(tasks: Sequence[Task]) -> Sequence[Task]:
+def sample_rows(tasks: Sequence[Task]) -> Sequence[Task]:
     """A few rows from all over the set."""
     step = max(1, len(tasks) // _SPOT_CHECKS)
     return LazySequence(-(-len(tasks) // step), lambda index: tasks[index * step])
@@ -80,9 +80,9 @@ def text_hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def _kept_scan(data: DataOptions, tasks: Sequence[Task], strict: bool, files: str) -> _Arrays:
+def _cached_scan(data: DataOptions, tasks: Sequence[Task], strict: bool, files: str) -> _Arrays:
     """A few rows are read every time, to notice a changed reader and clips that have moved."""
-    few = spot_rows(tasks)
+    few = sample_rows(tasks)
     spots = _read_chunk(data, few, strict, range(len(few))).digests
     entry = CacheEntry("scans", files, len(tasks), data.model_dump(mode="json"), strict, spots)
     if kept := entry.load(lambda archive: tensor_file.load(archive.read("arrays"))):

@@ -17,7 +17,7 @@ from omni_rl.data.mix import MixedSplits, sources_of
 from omni_rl.engine.dataset.hold_out import SPARE_SHARE, choose_rows, count_speakers, hold_out
 from omni_rl.engine.dataset.order import Share
 from omni_rl.engine.dataset.prompts import with_prompt_settings
-from omni_rl.engine.dataset.scan import Scan, scan_rows, spot_rows, text_hash
+from omni_rl.engine.dataset.scan import Scan, sample_rows, scan_rows, text_hash
 from omni_rl.engine.dataset.traces import Indices, Mask, Traces
 
 log = logging.getLogger(__name__)
@@ -89,10 +89,14 @@ class _Set:
     def __init__(self, data: DataOptions, built: Splits, strict: bool, weight: float = 1) -> None:
         self._data, size = data, data.validation_size
         self._holds_out = bool(size and len(built.train) and not built.validation)
-        self._scan = (scan_rows if self._holds_out else _screen)(data, built.train, strict)
+        self._scan = (scan_rows if self._holds_out else _scan_or_sample)(data, built.train, strict)
         # Of a set that is not scanned, only a few rows are known, so none can be taken out.
         self._may_lose_rows = bool(weight) and (self._holds_out or data.scan_rows)
-        own = {name: _screen(data, rows, strict) for name, rows in built.validation.items() if size}
+        own = {
+            name: _scan_or_sample(data, rows, strict)
+            for name, rows in built.validation.items()
+            if size
+        }
         self._digest = "".join(each.digest for each in (self._scan, *own.values()))
         self._validation = {name: subsample(s.tasks, size, data.seed) for name, s in own.items()}
         self.rows = self._traces(self._scan)
@@ -227,11 +231,11 @@ def validate_rows(data: DataOptions, tasks: Sequence[Task], strict: bool) -> Seq
     return with_prompt_settings(data, tasks)
 
 
-def _screen(data: DataOptions, tasks: Sequence[Task], strict: bool) -> Scan:
+def _scan_or_sample(data: DataOptions, tasks: Sequence[Task], strict: bool) -> Scan:
     """A scan of every row, or with `data.scan_rows=false` of a few, for the digest alone."""
     if data.scan_rows:
         return scan_rows(data, tasks, strict)
-    few = scan_rows(data, spot_rows(tasks), strict=False)
+    few = scan_rows(data, sample_rows(tasks), strict=False)
     return replace(few, tasks=with_prompt_settings(data, tasks))
 
 

@@ -10,7 +10,7 @@ from omni_rl.core.errors import OmniError
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import SamplingParams, Task, Trajectory
 from omni_rl.engine.evaluate.replies import Reply, ReplyCache
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
 from omni_rl.engine.rollout.episodes import EpisodeRunner, together
 
 
@@ -27,7 +27,7 @@ class Evaluator:
     def __init__(
         self,
         episodes: EpisodeRunner,
-        scorer: Scorer,
+        scorer: MetricScorer,
         plan: EvalPlan,
         cache: ReplyCache | None = None,
         on_episode: Callable[[int, Task, Trajectory], None] | None = None,

@@ -17,7 +17,7 @@ from omni_rl.core.files import write_atomically, write_json
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory, digest
-from omni_rl.engine.evaluate.scorer import EvalRow, Replies, Score, Scorer, clustering
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer, Replies, Score, clustering
 from omni_rl.engine.evaluate.worst import worst_replies
 from omni_rl.engine.report.folders import PAIRING_FILE
 from omni_rl.engine.report.samples import MAX_MISTAKES
@@ -35,7 +35,7 @@ USUAL_BREAKDOWNS = (
 @dataclass(frozen=True)
 class Scorecard:
     data: DataOptions
-    scorer: Scorer
+    scorer: MetricScorer
     rows: Sequence[EvalRow]
     by: Sequence[str] | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)  # further entries of eval.json
@@ -234,7 +234,7 @@ def _verdicts(task: Task, replies: Replies, rule: Accuracy) -> list[bool]:
 def _tally(rows: Sequence[EvalRow], rule: Accuracy) -> dict[str, Any]:
     """A question with several samples counts once, as the share of them that is correct."""
     shares, counted = [], []
-    for row in sorted(rows, key=lambda row: row.task.id):  # as `Scorer.scores` has them
+    for row in sorted(rows, key=lambda row: row.task.id):  # as `MetricScorer.scores` has them
         verdicts = [rule.verdict(row.task, as_trajectory(row.task, each)) for each in row.replies]
         # With a gold answer, None is a reply that the rule leaves out.
         if kept := [bool(each) for each in verdicts if each is not None or not row.task.answer]:

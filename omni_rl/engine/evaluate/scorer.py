@@ -47,7 +47,7 @@ class Score:
     is_ratio: bool  # if so, any subset of the terms gives the score of those rows
 
 
-class Scorer:
+class MetricScorer:
     def __init__(
         self,
         chosen: Mapping[str, MetricOptions | RewardOptions],
@@ -79,7 +79,7 @@ class Scorer:
             except SkippedCallError:
                 failed.append(name)
         messages = tuple(replace(m, parts=(m.text,)) for m in task.messages)
-        text_only = replace(task, messages=messages, columns={})
+        text_only = replace(task, messages=messages, raw_row={})
         return EvalRow(
             index, voice_of(task), text_only, replies, silent, counts, silent_counts, tuple(failed)
         )

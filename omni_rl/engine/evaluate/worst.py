@@ -8,12 +8,15 @@ from typing import Any
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.types import SAMPLE_RATE, Task
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
 from omni_rl.engine.report.samples import MAX_CLIP_SECONDS, MAX_CLIPS, MAX_QUESTIONS
 
 
 def worst_replies(
-    rows: Sequence[EvalRow], scorer: Scorer, read: Callable[[int], Task], count: int = MAX_QUESTIONS
+    rows: Sequence[EvalRow],
+    scorer: MetricScorer,
+    read: Callable[[int], Task],
+    count: int = MAX_QUESTIONS,
 ) -> list[dict[str, Any]]:
     """Entries of worst.json. `read` gives the task of a row's index, with its media."""
     name, options = next(iter(scorer.chosen.items()))
@@ -27,7 +30,7 @@ def worst_replies(
     ]
 
 
-def shown_reply(row: EvalRow, scorer: Scorer) -> dict[str, Any]:
+def shown_reply(row: EvalRow, scorer: MetricScorer) -> dict[str, Any]:
     """A row's first reply, with all that the report shows beside it."""
     return {
         "task_id": row.task.id,

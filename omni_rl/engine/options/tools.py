@@ -26,7 +26,7 @@ from omni_rl.models.options import ModelOptions
 
 class DoctorRunOptions(Options):
     dir: Path = Path("runs", "doctor")
-    """The folder for the report and for passing files. Every node must see it."""
+    """Holds the report and temporary files. All nodes must see it."""
 
 
 class DoctorOptions(Options):

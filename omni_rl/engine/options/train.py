@@ -64,10 +64,10 @@ class TrainOptions(Options):
     def ranking(self) -> dict[str, bool]:
         """What may rank checkpoints, in order of choice, and for each whether higher is better."""
         known = {}
-        if self.algo.source != "pairs":  # their validation samples no replies
+        if self.algo.trains_on != "pairs":  # their validation samples no replies
             known = {name: getattr(m, "higher_is_better", True) for name, m in self.metric.items()}
             known |= {f"reward/{name}": True for name in ("mean", *self.reward)}
-        if self.algo.source != "rollouts":
+        if self.algo.trains_on != "rollouts":
             first = next(iter(known), "accuracy")
             known = {"loss": False} | known if first == "accuracy" else known | {"loss": False}
             known.setdefault("accuracy", True)
@@ -82,13 +82,13 @@ class TrainOptions(Options):
             )
         return {name: known[name]}
 
-    def judgeable(self, splits: Splits) -> Splits:
+    def with_row_checks(self, splits: Splits) -> Splits:
         """The same rows, in which one that a chosen reward cannot judge is a bad row."""
         sources = sources_of(self.data)
 
         def judged(task: Task) -> Task:
             names = sources[task.source].reward if task.source in sources else self.reward
-            for name in names if self.algo.source == "rollouts" else ():
+            for name in names if self.algo.trains_on == "rollouts" else ():
                 self.reward[name].check_task(task)
             return task
 
@@ -115,15 +115,15 @@ class TrainOptions(Options):
     @model_validator(mode="after")
     def _components_fit(self) -> Self:
         algo, loss = self.algo, self.loss
-        if loss.source != algo.source:
+        if loss.trains_on != algo.trains_on:
             raise ValueError(
-                f"loss={loss.plugin} is for {loss.source}, but algo={algo.plugin} trains on "
-                f"{algo.source}. Leave `loss` out to get {algo.default_loss}."
+                f"loss={loss.plugin} is for {loss.trains_on}, but algo={algo.plugin} trains on "
+                f"{algo.trains_on}. Leave `loss` out to get {algo.default_loss}."
             )
         if not isinstance(self.sampler, LocalSamplerOptions):
             raise ValueError(f"sampler={self.sampler.plugin} is for eval only. Use sampler=torch.")
         if self.learner.needs_routes:
-            if algo.source != "rollouts":
+            if algo.trains_on != "rollouts":
                 raise ValueError(
                     f"algo={algo.plugin} samples nothing, so learner.router_replay has no experts "
                     "to replay. Use learner.router_replay=false."
@@ -146,13 +146,13 @@ class TrainOptions(Options):
                 f"algo.updates_per_step={algo.updates_per_step} is more than "
                 f"algo.prompts_per_step={algo.prompts_per_step}; each update needs a prompt."
             )
-        if algo.source == "rollouts" and self.sampler.temperature == 0:
+        if algo.trains_on == "rollouts" and self.sampler.temperature == 0:
             raise ValueError(
                 "sampler.temperature=0 gives a group equal replies and nothing to learn from. "
                 "Use a value above 0."
             )
         truncates = isinstance(self.sampler, DecodingOptions) and self.sampler.truncates
-        if algo.source == "rollouts" and truncates:
+        if algo.trains_on == "rollouts" and truncates:
             raise ValueError(
                 "sampler.top_p and sampler.top_k are not for training. The learner scores the "
                 "whole distribution, so replies drawn from a part of it would bias the gradient. "

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 Parts = Mapping[str, float]  # bytes, by what they hold
 
-_PASSING = frozenset({ACTIVATIONS, GATHERED, GRADIENTS})  # a learner has them only in an update
+_TRANSIENT = frozenset({ACTIVATIONS, GATHERED, GRADIENTS})  # a learner has them only in an update
 _DECODING, _TRANSFER = "decoding", "transfer"
-_ROUGH = frozenset({ACTIVATIONS, _DECODING})  # they depend on the data, so refuse no run
+_DATA_DEPENDENT = frozenset({ACTIVATIONS, _DECODING})  # so they refuse no run
 _PROCESS_BYTES = 4e9  # host memory allowed for Python, torch, CUDA's libraries and cached clips
 _PINNED_ROUNDING = 1.5  # vLLM pins each tensor apart, and torch rounds each up to a power of two
 
@@ -34,10 +34,10 @@ def workload(options: TrainOptions, model: Model) -> Workload:
     """A step in which every prompt and every reply is as long as the options allow."""
     from omni_rl.models.dimensions import audio_tokens
 
-    algo, data, is_paired = options.algo, options.data, options.algo.source == "pairs"
+    algo, data, is_paired = options.algo, options.data, options.algo.trains_on == "pairs"
     context = model.context_length
     assert isinstance(options.sampler, LocalSamplerOptions)
-    if algo.source == "rollouts":
+    if algo.trains_on == "rollouts":
         context = min(context, options.sampler.context_limit or context)
     prompt = min(
         data.max_prompt_tokens, max(context - options.sampler.max_new_tokens, context // 2)
@@ -74,21 +74,21 @@ class Estimate:
         size = replace(size, value_bytes=_value_bytes(options.model.dtype, on_gpu))
         needs = options.algo.needs | options.loss.build(options.algo.kl_in_loss).needs
         training = options.learner.memory(size, options.cluster.learner_ranks, "reference" in needs)
-        resting = {what: count for what, count in training.items() if what not in _PASSING}
+        persistent = {what: count for what, count in training.items() if what not in _TRANSIENT}
         checkpoint = 12 * trained_parameters(options.learner, size)  # fp32 weights, two moments
         sampler = _sampler_parts(options, size)
         phases: dict[str, Parts]
         if _shares_weights(options):
-            phases = {"sampling": resting | sampler, "training": training}
+            phases = {"sampling": persistent | sampler, "training": training}
         elif options.algo.samples_ahead and options.cluster.plugin == "local":
             own = {"sampler's weights": sampler.get("weights", 0)}
             phases = {"training": {**sampler, **training, **own}}
         else:
-            sent = resting | {_TRANSFER: _transfer_bytes(options, size)}
+            sent = persistent | {_TRANSFER: _transfer_bytes(options, size)}
             if _takes_turns(options):
                 sent["sampler's weights"] = sampler.get("weights", 0)
             phases = {"sampling": sampler, "training": training, "publishing": sent}
-        host = _host_parts(options, size, sum(resting.values()), sampler, checkpoint)
+        host = _host_parts(options, size, sum(persistent.values()), sampler, checkpoint)
         # The main process holds a teacher throughout, on the first device.
         for key, other in options.algo.other_models().items():
             is_beside = on_gpu and other.options.device != "cpu"
@@ -112,7 +112,7 @@ class Estimate:
     def least(self) -> float:
         """The peak without what depends on the lengths of prompts and replies."""
         return max(
-            sum(count for what, count in parts.items() if what not in _ROUGH)
+            sum(count for what, count in parts.items() if what not in _DATA_DEPENDENT)
             for parts in self.phases.values()
         )
 
@@ -150,7 +150,7 @@ def _sampler_parts(options: TrainOptions, size: ModelSize) -> dict[str, float]:
     if isinstance(sampler, TorchSamplerOptions):
         if not _shares_weights(options):
             parts["weights"] = size.total * size.value_bytes
-        if size.workload and options.algo.source != "pairs":  # pairs are never sampled
+        if size.workload and options.algo.trains_on != "pairs":  # pairs are never sampled
             parts[_DECODING] = _decoding_bytes(sampler, size, size.workload, ranks)
     return parts
 
@@ -184,14 +184,14 @@ def _transfer_bytes(options: TrainOptions, size: ModelSize) -> float:
 
 
 def _host_parts(
-    options: TrainOptions, size: ModelSize, resting: float, sampler: Parts, checkpoint: float
+    options: TrainOptions, size: ModelSize, persistent: float, sampler: Parts, checkpoint: float
 ) -> dict[str, float]:
     cluster, is_ranked = options.cluster, isinstance(options.sampler, RankedSamplerOptions)
     local, sleeps = cluster.workers_per_node, _takes_turns(options)
     workers = int(is_ranked) if cluster.plugin == "local" else local * (2 if sleeps else 1)
     parts = {"processes": (1 + workers) * _PROCESS_BYTES}  # the driver is one
     if sleeps:
-        parts["sleeping learner"] = local * resting
+        parts["sleeping learner"] = local * persistent
         rounding = _PINNED_ROUNDING if is_ranked else 1
         parts["sleeping sampler"] = local * sampler.get("weights", 0) * rounding
     if cluster.learner_ranks == 1:  # it reads the whole model at once, and saves shard by shard

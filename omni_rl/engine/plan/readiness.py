@@ -65,7 +65,7 @@ def as_used(options: TrainOptions, model: Model, splits: Splits) -> Splits:
     def as_exported(task: Task) -> Task:
         return replace(task, messages=tuple(map(model.as_exported, task.messages)))
 
-    judged = options.judgeable(splits)
+    judged = options.with_row_checks(splits)
     return Splits(judged.train, {n: mapped(as_exported, s) for n, s in judged.validation.items()})
 
 
@@ -91,7 +91,7 @@ def tokenized(
 ) -> tuple[TokenizedSplit, dict[str, TokenizedSplit]]:
     """The training rows and each validation set's, as this run can use them."""
     judged = as_used(options, model, splits)
-    limits = options.data, REPLIES_PER_ROW[options.algo.source], sampler_context(options)
+    limits = options.data, REPLIES_PER_ROW[options.algo.trains_on], sampler_context(options)
     sets = {name: TokenizedSplit(rows, model, *limits) for name, rows in judged.validation.items()}
     return TokenizedSplit(judged.train, model, *limits), sets
 

@@ -45,19 +45,19 @@ _SHRINK = (
 )
 
 
-def check_resources(options: TrainOptions, may_submit: bool = False) -> None:
+def check_resources(options: TrainOptions, runs_later: bool = False) -> None:
     """Refuse a named model that cannot fit, without asking the Hub for its config.
 
-    `may_submit` says that the run does not start now, and so may be meant for a cluster.
+    `runs_later` says that the run does not start now, and so may be meant for a cluster.
     """
     size = KNOWN_SIZES.get(options.model.path or "")
-    if size and not _elsewhere(options, size, may_submit):
+    if size and not _why_unchecked(options, size, runs_later):
         # The towers are about the same size. Routers are too small to count.
         frozen = size.towers / 2 * len({"audio", "vision"} & set(options.model.freeze))
         _require_room(options, replace(size, frozen=frozen))
 
 
-def check_installed(options: TrainOptions, may_submit: bool = False) -> None:
+def check_installed(options: TrainOptions, runs_later: bool = False) -> None:
     """A job may bring an environment of its own, so a machine that only prepares it warns."""
     parts = [options.cluster, options.sampler, options.learner, options.model, options.data]
     parts += [options.env, options.algo, options.loss]
@@ -70,7 +70,7 @@ def check_installed(options: TrainOptions, may_submit: bool = False) -> None:
     if not missing:
         return
     model = _open_for_backends(options)
-    if not (may_submit and (_on_login_node() or _needs_cluster(options, model))):
+    if not (runs_later and (_on_login_node() or _needs_cluster(options, model))):
         raise missing[0]
     for each in missing:
         log.warning("%s", each)
@@ -96,7 +96,7 @@ def _needs_cluster(options: TrainOptions, model: Model | None) -> bool:
     return size is not None and _on_workstation(options, size)
 
 
-def check_memory(options: TrainOptions, model: Model, may_submit: bool = False) -> str:
+def check_memory(options: TrainOptions, model: Model, runs_later: bool = False) -> str:
     """Check memory, disk and parallel layouts by the model's config. Returns the estimate."""
     from omni_rl.models.dimensions import model_size
 
@@ -105,7 +105,7 @@ def check_memory(options: TrainOptions, model: Model, may_submit: bool = False) 
     assert isinstance(options.sampler, LocalSamplerOptions)
     sampler = options.sampler.with_routes() if options.learner.needs_routes else options.sampler
     sampler.check_layout(model, cluster.sampler_ranks)
-    if elsewhere := _elsewhere(options, size, may_submit):
+    if elsewhere := _why_unchecked(options, size, runs_later):
         on_gpu = options.model.device != "cpu"
     else:
         _require_room(options, size)
@@ -115,7 +115,7 @@ def check_memory(options: TrainOptions, model: Model, may_submit: bool = False) 
         _warn_of_memory(options, estimate)
     elif on_gpu and estimate.peak > _USUAL_CARD:
         log.warning("The estimated peak is more than a GPU of 80 GiB holds.")
-    if not (may_submit and elsewhere):
+    if not (runs_later and elsewhere):
         _check_disk(options, estimate, refuses=True)
     elif _on_login_node():
         _check_disk(options, estimate, refuses=False)  # there is time to make room
@@ -190,11 +190,11 @@ def _check_disk(options: TrainOptions, estimate: Estimate, refuses: bool) -> Non
         )
 
 
-def _elsewhere(options: TrainOptions, size: ModelSize, may_submit: bool) -> str | None:
+def _why_unchecked(options: TrainOptions, size: ModelSize, runs_later: bool) -> str | None:
     """Why this machine's memory says nothing of the run, if that is so."""
-    if options.cluster.is_remote or (may_submit and _on_login_node()):
+    if options.cluster.is_remote or (runs_later and _on_login_node()):
         return "The workers are on other machines, whose memory was not checked."
-    if may_submit and _on_workstation(options, size):
+    if runs_later and _on_workstation(options, size):
         return (
             f"This run needs {_workers(options, 'GPU')}, and cannot start on this machine. Compare "
             "these figures with your cluster's, whose memory, disk and packages were not checked."

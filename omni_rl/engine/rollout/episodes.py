@@ -17,7 +17,7 @@ from omni_rl.core.errors import EpisodeError, PromptTooLongError, UserError
 from omni_rl.core.protocols import ChatSampler, Env, Sampler
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Group, Message, SamplingParams, Task, Trajectory, Turn
-from omni_rl.engine.rollout.rewards import RewardScorer, Scored
+from omni_rl.engine.rollout.rewards import PartialRewards, RewardScorer
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -131,7 +131,7 @@ class EpisodeRunner:
             self._group(task, done[i * size : (i + 1) * size]) for i, task in enumerate(tasks)
         )
 
-    async def _episode(self, task: Task, params: SamplingParams) -> Scored:
+    async def _episode(self, task: Task, params: SamplingParams) -> PartialRewards:
         policy = EpisodePolicy(self._chat, params, task.template)
         try:
             trajectory = await self._env.rollout(task, policy)
@@ -139,11 +139,12 @@ class EpisodeRunner:
             trajectory = Trajectory(task.id, task.messages, status="failed", error=str(error))
         return await self._rewards.start(task, replace(trajectory, source=task.source))
 
-    async def _group(self, task: Task, episodes: Sequence[Scored]) -> Group:
+    async def _group(self, task: Task, episodes: Sequence[PartialRewards]) -> Group:
         scored = await self._rewards.finish(task, episodes)
         for at, each in enumerate(scored):
             if self._rewards.names(task) and not each.rewards and each.status != "failed":
-                error = f"No reward applies to a reply to {task.label}."  # its total of 0 is none
+                # No reward applied, so 0 would be an invented score.
+                error = f"No reward applies to a reply to {task.label}."
                 scored[at] = replace(each, status="failed", error=error)
         return Group(task, tuple(scored))
 

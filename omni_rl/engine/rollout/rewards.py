@@ -13,7 +13,7 @@ from omni_rl.core.protocols import GroupReward
 from omni_rl.core.types import Task, Trajectory
 from omni_rl.engine.rollout.plugin_calls import PluginCaller, SkippedCallError
 
-Scored = tuple[Trajectory, Mapping[str, float]]  # an episode, and the chosen rewards so far
+PartialRewards = tuple[Trajectory, Mapping[str, float]]  # an episode, and the chosen rewards so far
 
 
 class RewardScorer:
@@ -36,7 +36,7 @@ class RewardScorer:
     async def score(self, task: Task, trajectory: Trajectory) -> Trajectory:
         return (await self.finish(task, [await self.start(task, trajectory)]))[0]
 
-    async def start(self, task: Task, trajectory: Trajectory) -> Scored:
+    async def start(self, task: Task, trajectory: Trajectory) -> PartialRewards:
         """The rewards that need not wait for the rest of the episode's group."""
         if trajectory.status == "failed":
             return trajectory, {}
@@ -58,7 +58,7 @@ class RewardScorer:
                     return replace(trajectory, status="failed", error=str(error)), {}
         return trajectory, values
 
-    async def finish(self, task: Task, group: Sequence[Scored]) -> list[Trajectory]:
+    async def finish(self, task: Task, group: Sequence[PartialRewards]) -> list[Trajectory]:
         """Add the rewards that see the whole group, and the totals."""
         episodes = [trajectory for trajectory, _ in group]
         live = {at: each for at, each in enumerate(episodes) if each.status != "failed"}

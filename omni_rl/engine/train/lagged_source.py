@@ -15,7 +15,7 @@ from omni_rl.engine.train.sources import Batch, RolloutSource, timed
 
 T = TypeVar("T")
 
-_GLANCE = 0.005  # seconds
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class LaggedSource:
     async def _both(self, step: int, train: Callable[[], T]) -> tuple[T, _Sampled | Exception]:
         sampling = asyncio.create_task(self._sample(step + 1))
         try:
-            await _episodes_wait()
+            await _until_sampler_idle()
             # Training takes the other thread, because rewards' alarms work only on the main one.
             return await asyncio.get_running_loop().run_in_executor(None, train), await sampling
         finally:
@@ -92,7 +92,7 @@ class LaggedSource:
             self._ahead = _Sampled(Batch(examples, metrics, episodes, failure), (position, skipped))
 
 
-async def _episodes_wait() -> None:
+async def _until_sampler_idle() -> None:
     """Returns once this thread is mostly idle, which with a remote sampler is at once.
 
     A sampler in this process goes first: if it shared the device with training, both would be
@@ -100,6 +100,6 @@ async def _episodes_wait() -> None:
     """
     while True:
         work, clock = time.thread_time(), time.monotonic()
-        await asyncio.sleep(_GLANCE)
+        await asyncio.sleep(_POLL_SECONDS)
         if time.thread_time() - work < (time.monotonic() - clock) / 4:
             return

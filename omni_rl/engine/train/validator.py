@@ -11,21 +11,21 @@ import numpy as np
 import torch
 
 from omni_rl.core.objective import count_denominator
-from omni_rl.core.options import Source
+from omni_rl.core.options import TrainsOn
 from omni_rl.core.protocols import Loss
 from omni_rl.core.types import Example, Group, Task, Trajectory
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
 from omni_rl.engine.evaluate.replies import Reply
 from omni_rl.engine.evaluate.scorecard import chance
-from omni_rl.engine.evaluate.scorer import EvalRow, Scorer, clustering
+from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer, clustering
 from omni_rl.engine.evaluate.worst import shown_reply, worst_replies
 from omni_rl.engine.rollout.episodes import EpisodeRunner, means
 from omni_rl.engine.storage.run_logger import Validation
 from omni_rl.engine.train.sources import Rollouts, supervised_examples
 from omni_rl.engine.train.updates import Updater
 from omni_rl.learners.micro_batches import loss_input
-from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.head import TargetLogprobs
 
 Check = Callable[[], None]
 _CHUNK = 128  # rows in memory at once
@@ -39,9 +39,9 @@ def _go_on() -> None:
 @dataclass(frozen=True)
 class Validator:
     sets: Mapping[str, TokenizedSplit]
-    source: Source  # what the algorithm trains on
+    trains_on: TrainsOn
     rollouts: Rollouts
-    scorers: Mapping[str, Scorer]  # by source of a mixture, or under "" for all
+    scorers: Mapping[str, MetricScorer]  # by source of a mixture, or under "" for all
     updater: Updater
 
     def run(self, step: int, may_stop: Check = _go_on) -> Validation:
@@ -50,9 +50,9 @@ class Validator:
         for name, rows in self.sets.items():
             may_stop()
             prefix = "val" if len(self.sets) == len(self.scorers) == 1 else f"val/{name}"
-            if self.source != "pairs":
+            if self.trains_on != "pairs":
                 total = total.plus(prefix, self.answers(rows, step, True, may_stop, name))
-            if self.source != "rollouts":
+            if self.trains_on != "rollouts":
                 total = total.plus(prefix, self._loss(rows, may_stop))
         return total
 
@@ -98,7 +98,9 @@ class Validator:
 
     def _loss_sums(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
         examples = self.updater.add_columns(examples, loss.needs - {"old"})
-        scores = Scores(torch.from_numpy(np.concatenate(self.updater.learner.logprobs(examples))))
+        scores = TargetLogprobs(
+            torch.from_numpy(np.concatenate(self.updater.learner.logprobs(examples)))
+        )
         output = loss(loss_input(examples, scores))
         return {name: float(value) for name, value in {"loss": output.total, **output.sums}.items()}
 
@@ -106,7 +108,7 @@ class Validator:
 async def validate_answers(
     rows: TokenizedSplit,
     episodes: EpisodeRunner,
-    scorer: Scorer,
+    scorer: MetricScorer,
     plan: EvalPlan,
     may_stop: Check = _go_on,
 ) -> Validation:

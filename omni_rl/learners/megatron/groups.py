@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 
 from omni_rl.core.errors import UserError
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
-from omni_rl.learners.megatron.weight_map import Link
+from omni_rl.learners.megatron.weight_map import ShardSpec
 
 
 def require_device(device: torch.device) -> None:
@@ -54,14 +54,14 @@ def init_parallel_groups(options: MegatronLearnerOptions) -> None:
     parallel_state.initialize_model_parallel(**named, create_gloo_process_groups=False)
 
 
-def tensor_group(link: Link) -> dist.ProcessGroup:
+def tensor_group(link: ShardSpec) -> dist.ProcessGroup:
     """The tensor-parallel group that shards or replicates this parameter."""
     if link.expert:
         return parallel_state.get_expert_tensor_parallel_group()
     return parallel_state.get_tensor_model_parallel_group()
 
 
-def data_group(link: Link) -> dist.ProcessGroup:
+def data_group(link: ShardSpec) -> dist.ProcessGroup:
     """The ranks that hold the same shard of a parameter, and see different data."""
     if link.expert:
         return parallel_state.get_expert_data_parallel_group()

@@ -38,7 +38,7 @@ from omni_rl.learners.rank_results import (
     pass_loss,
     sum_over_ranks,
 )
-from omni_rl.models.forward.head import Scores
+from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import pack
 
 
@@ -72,7 +72,7 @@ class MegatronLearner:
             raise ValueError("This learner was built without a reference model.")
         local: dict[int, Floats] = {}
 
-        def record(current: Pass, scores: Scores) -> Tensor:
+        def record(current: Pass, scores: TargetLogprobs) -> Tensor:
             local.update(pass_logprobs(current, scores))
             return scores.logprobs
 
@@ -119,7 +119,7 @@ class MegatronLearner:
         self,
         stage: nn.Module,
         examples: Sequence[Example],
-        finish: Callable[[Pass, Scores], Tensor],
+        finish: Callable[[Pass, TargetLogprobs], Tensor],
         entropy: bool = False,
     ) -> None:
         """Megatron's schedule over this rank's passes. The last stage calls `finish` on each."""
@@ -132,7 +132,7 @@ class MegatronLearner:
             replay = stage is not self._reference
             batch = pack(self._model, current.row, self._model.device, multiple, replay)
             output = module(batch, entropy)
-            if isinstance(output, Scores):
+            if isinstance(output, TargetLogprobs):
                 output = finish(current, output)
             return output, lambda loss: (loss, 0, {})  # (loss, token count, metrics)
 

@@ -169,7 +169,7 @@ class StageOptimizer:
         """Collective: the unsharded fp32 tensors that this rank writes. Each has one writer."""
         for parameter, writes in self._writers():
             master = self._masters.get(parameter)
-            whole = self._whole(parameter, master.values if master else None)
+            whole = self._unshard(parameter, master.values if master else None)
             yield from whole.items() if writes else ()
 
     def state_to_write(self) -> Iterator[tuple[str, Tensor]]:
@@ -180,7 +180,7 @@ class StageOptimizer:
             master = self._masters.get(parameter)
             for kind in MOMENTS:
                 run = master.adam.state[master.values][kind] if master else None
-                whole = self._whole(parameter, run)
+                whole = self._unshard(parameter, run)
                 yield from ((f"{name}.{kind}", whole[name]) for name in whole if writes)
             for name in self._links[parameter].sources if writes else ():
                 yield f"{name}.step", torch.tensor(self._steps[parameter])
@@ -194,7 +194,7 @@ class StageOptimizer:
                 yield parameter, number % (data.size() * tensor.size()) == place
 
     @torch.no_grad()
-    def _whole(self, parameter: Tensor, run: Tensor | None) -> dict[str, Tensor]:
+    def _unshard(self, parameter: Tensor, run: Tensor | None) -> dict[str, Tensor]:
         link = self._links[parameter]
         shard = torch.zeros_like(parameter, dtype=torch.float32)
         if run is not None:

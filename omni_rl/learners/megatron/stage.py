@@ -20,10 +20,10 @@ from omni_rl.learners.megatron.layers import (
 )
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
 from omni_rl.learners.megatron.routing import follow, own_routing
-from omni_rl.learners.megatron.weight_map import Link, WeightMap
+from omni_rl.learners.megatron.weight_map import ShardSpec, WeightMap
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import decoder_shape, rotary_tables
-from omni_rl.models.forward.head import Scores, score_targets
+from omni_rl.models.forward.head import TargetLogprobs, score_targets
 from omni_rl.models.forward.network import encode_spans
 from omni_rl.models.forward.packing import PackedBatch, PackedRow, Targets
 from omni_rl.models.forward.routing import Routing
@@ -85,7 +85,7 @@ class Stage(nn.Module):
             options.expert_tensor_parallel if shape.experts else options.tensor_parallel,
             parallel_state.get_expert_model_parallel_rank() * held_experts,
         )
-        self.links: dict[Tensor, Link] = {
+        self.links: dict[Tensor, ShardSpec] = {
             parameter: weight_map.link(name) for name, parameter in self.named_parameters()
         }
         self._mark_parameters()
@@ -118,7 +118,7 @@ class Stage(nn.Module):
     def shared_embedding_or_output_weight(self) -> Tensor:
         return (self.embedding if self.pre_process else self.head).weight
 
-    def forward(self, batch: PackedBatch, entropy: bool = False) -> Tensor | Scores:
+    def forward(self, batch: PackedBatch, entropy: bool = False) -> Tensor | TargetLogprobs:
         """The last stage's scores, or the states [T, 1, width] for the next stage."""
         states, deepstack = self._embed(batch.row) if self.pre_process else (self._received, [])
         self._received = None
@@ -151,7 +151,7 @@ class Stage(nn.Module):
             return tensor_parallel.scatter_to_sequence_parallel_region(states[:, None]).clone()
         return states[:, None]
 
-    def _score(self, states: Tensor, targets: Targets, entropy: bool) -> Scores:
+    def _score(self, states: Tensor, targets: Targets, entropy: bool) -> TargetLogprobs:
         states = self.norm(states)
         if self.config.sequence_parallel:
             # All ranks compute the same loss, so backward slices the gradient instead of summing.

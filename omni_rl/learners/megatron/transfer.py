@@ -14,11 +14,13 @@ from torch import Tensor
 from omni_rl.core.errors import UserError
 from omni_rl.learners.megatron.groups import tensor_group
 from omni_rl.learners.megatron.stage import Stage
-from omni_rl.learners.megatron.weight_map import Link
+from omni_rl.learners.megatron.weight_map import ShardSpec
 from omni_rl.learners.rank_results import all_gather_objects
 
 
-def read_shard(link: Link, like: Tensor, files: Mapping[str, Tensor], suffix: str = "") -> Tensor:
+def read_shard(
+    link: ShardSpec, like: Tensor, files: Mapping[str, Tensor], suffix: str = ""
+) -> Tensor:
     """This rank's part of a parameter, on the CPU."""
     names = [source + suffix for source in link.sources]
     group = tensor_group(link)
@@ -37,7 +39,7 @@ def fill_frozen(stage: Stage, files: Mapping[str, Tensor]) -> None:
             parameter.copy_(read_shard(link, parameter, files))
 
 
-def join_shards(link: Link, shard: Tensor) -> dict[str, Tensor]:
+def join_shards(link: ShardSpec, shard: Tensor) -> dict[str, Tensor]:
     """Collective over the parameter's tensor-parallel ranks."""
     group = tensor_group(link)
     if link.dim is None or group.size() == 1:
@@ -52,7 +54,7 @@ class _Bundle:
     """Parameters that travel together: all the experts of a layer, or any other one alone."""
 
     stage: int
-    links: list[list[Link]]  # for each rank that holds a part of it
+    links: list[list[ShardSpec]]  # for each rank that holds a part of it
     shapes: list[torch.Size]  # of each rank's parameters
 
 
@@ -91,7 +93,7 @@ class WeightStream:
                 self._gather(self._own[name], rows)
             if self._pipeline.size() > 1:
                 dist.broadcast(rows, group=self._pipeline, group_src=bundle.stage)
-            shards: dict[Link, list[Tensor]] = defaultdict(list)
+            shards: dict[ShardSpec, list[Tensor]] = defaultdict(list)
             for links, row in zip(bundle.links, rows, strict=True):
                 for link, shape, flat in zip(links, bundle.shapes, row.split(sizes), strict=True):
                     shards[link].append(flat.view(shape))
@@ -107,7 +109,7 @@ class WeightStream:
             dist.all_gather_into_tensor(rows.view(-1), own, group)
 
 
-def _holders(link: Link) -> dist.ProcessGroup | None:
+def _holders(link: ShardSpec) -> dist.ProcessGroup | None:
     """The ranks that hold one copy of a bundle between them. None if this rank holds it all."""
     if link.dim is None:
         return None

@@ -29,26 +29,32 @@ _MLP = re.compile(
 
 
 @dataclass(frozen=True)
-class Link:
+class ShardSpec:
     """Converts between the tensors in the files and one Megatron parameter's shards."""
 
     sources: tuple[str, ...]  # names in the files
     dim: int | None = None  # the tensor-parallel dimension; None if it is replicated
-    runs: tuple[int, ...] = ()  # for a fused tensor: rows per source in each interleaved block
+    fused_rows: tuple[int, ...] = ()  # rows per source in each interleaved block
     expert: bool = False  # sharded over the expert-tensor-parallel group instead
 
     def shard(self, tensors: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
         if self.dim is not None:
             tensors = [tensor.chunk(ranks, self.dim)[rank] for tensor in tensors]
-        if not self.runs:
+        if not self.fused_rows:
             return tensors[0]
-        blocks = [t.unflatten(0, (-1, rows)) for t, rows in zip(tensors, self.runs, strict=True)]
+        blocks = [
+            t.unflatten(0, (-1, rows)) for t, rows in zip(tensors, self.fused_rows, strict=True)
+        ]
         return torch.cat(blocks, dim=1).flatten(0, 1)
 
     def whole(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
         tensors = [shards[0] if len(shards) == 1 else torch.cat(list(shards), self.dim or 0)]
-        if self.runs:
-            blocks = tensors[0].unflatten(0, (-1, sum(self.runs))).split(list(self.runs), dim=1)
+        if self.fused_rows:
+            blocks = (
+                tensors[0]
+                .unflatten(0, (-1, sum(self.fused_rows)))
+                .split(list(self.fused_rows), dim=1)
+            )
             tensors = [block.flatten(0, 1) for block in blocks]
         return dict(zip(self.sources, tensors, strict=True))
 
@@ -60,38 +66,42 @@ class WeightMap:
     mlp_ranks: int = 1  # the ranks across which an MLP or an expert is split
     first_expert: int = 0  # the global index of this rank's first expert
 
-    def link(self, name: str) -> Link:
+    def link(self, name: str) -> ShardSpec:
         """The link for a parameter name of `Stage`."""
         if name in _OUTER:
             source = _OUTER["embedding.weight" if self.shape.tied_head else name]
-            return Link((self.prefix + source,), 0)
+            return ShardSpec((self.prefix + source,), 0)
         kind, _, rest = name.partition(".")
         if kind == "towers":
-            return Link((self.prefix + rest,))
+            return ShardSpec((self.prefix + rest,))
         if kind == "norm":
-            return Link((f"{self.prefix}model.{name}",))
+            return ShardSpec((f"{self.prefix}model.{name}",))
         number, _, rest = rest.partition(".")
         return self._layer_link(f"{self.prefix}model.layers.{number}", rest)
 
-    def _layer_link(self, layer: str, name: str) -> Link:
+    def _layer_link(self, layer: str, name: str) -> ShardSpec:
         shape = self.shape
         if name in _WHOLE:
-            return Link((f"{layer}.{_WHOLE[name]}.weight",))
+            return ShardSpec((f"{layer}.{_WHOLE[name]}.weight",))
         if name == "self_attention.linear_proj.weight":
-            return Link((f"{layer}.self_attn.o_proj.weight",), 1)
+            return ShardSpec((f"{layer}.self_attn.o_proj.weight",), 1)
         owner, _, leaf = name.rpartition(".")
         if owner == "self_attention.linear_qkv":
             # Megatron fuses them per KV head: its query heads, then its key, then its value.
             head = shape.head_width
-            runs = (shape.heads // shape.kv_heads * head, head, head)
-            return Link(tuple(f"{layer}.self_attn.{part}_proj.{leaf}" for part in "qkv"), 0, runs)
+            fused_rows = (shape.heads // shape.kv_heads * head, head, head)
+            return ShardSpec(
+                tuple(f"{layer}.self_attn.{part}_proj.{leaf}" for part in "qkv"), 0, fused_rows
+            )
         if not (match := _MLP.fullmatch(name)):
             raise KeyError(f"Megatron's {name} has no counterpart in {layer}.")
         mlp, local = f"{layer}.mlp", match["single"] or match["grouped"]
         if expert := local is not None:
             mlp += f".experts.{self.first_expert + int(local)}"
         if match["matrix"] == "2":
-            return Link((f"{mlp}.down_proj.weight",), 1, expert=expert)
+            return ShardSpec((f"{mlp}.down_proj.weight",), 1, expert=expert)
         # Each shard is its part of the gate, then its part of the up projection.
         rows = shape.mlp_width // self.mlp_ranks
-        return Link((f"{mlp}.gate_proj.weight", f"{mlp}.up_proj.weight"), 0, (rows, rows), expert)
+        return ShardSpec(
+            (f"{mlp}.gate_proj.weight", f"{mlp}.up_proj.weight"), 0, (rows, rows), expert
+        )

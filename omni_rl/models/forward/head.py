@@ -16,7 +16,7 @@ _BANNED = -1e4  # added to a banned logit: probability 0, but unlike -inf, a fin
 
 
 @dataclass(frozen=True)
-class Scores:
+class TargetLogprobs:
     logprobs: Tensor  # [N], fp32
     entropy: Tensor | None = None  # [N], nats
 
@@ -45,7 +45,7 @@ def score_targets(
     banned: Sequence[int] | Tensor,
     entropy: bool = False,
     is_tempered: bool = True,
-) -> Scores:
+) -> TargetLogprobs:
     """Score `targets` from `states` [N, width] in chunks, whose logits backward recomputes."""
     # Uploaded once, since each upload waits for the GPU.
     banned = torch.as_tensor(banned, dtype=torch.long, device=states.device)
@@ -65,4 +65,4 @@ def score_targets(
         scores = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
     else:
         scores = torch.cat([score(*chunk) for chunk in chunks])
-    return Scores(scores[:, 0], scores[:, 1] if entropy else None)
+    return TargetLogprobs(scores[:, 0], scores[:, 1] if entropy else None)

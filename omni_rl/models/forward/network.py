@@ -17,7 +17,7 @@ from omni_rl.core.types import Media, MediaSpan
 from omni_rl.models.base import Encoded, Model
 from omni_rl.models.forward.attention import AttentionLayout
 from omni_rl.models.forward.cpu_products import prefers_onednn, route_to_onednn
-from omni_rl.models.forward.head import Scores, score_targets
+from omni_rl.models.forward.head import TargetLogprobs, score_targets
 from omni_rl.models.forward.packing import PackedBatch, PackedRow
 from omni_rl.models.forward.routing import follow_routing
 from omni_rl.models.weights.weight_names import file_views
@@ -75,7 +75,7 @@ class Network(nn.Module):
         for name, parameter in self.module.named_parameters():
             yield from file_views(self.model, name, parameter.detach())
 
-    def forward(self, batch: PackedBatch, entropy: bool = False) -> Scores:
+    def forward(self, batch: PackedBatch, entropy: bool = False) -> TargetLogprobs:
         states = self.hidden_states(batch.row, batch.layout)
         return score_targets(
             self.module.get_output_embeddings(),

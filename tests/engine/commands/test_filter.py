@@ -147,7 +147,7 @@ def test_a_written_row_means_what_it_did(server, command, reader):
     assert [*map(meaning, written)] == [*map(meaning, tasks)]
     assert written[0].media == tasks[0].media and written[0].template["tools"]
     if command == "filter":
-        assert (written[0].golds, written[0].columns["answer"]) == (("dog",), "A")
+        assert (written[0].golds, written[0].raw_row["answer"]) == (("dog",), "A")
 
 
 def test_a_written_row_keeps_its_targets_its_initials_and_a_video_without_sound(tmp_path):

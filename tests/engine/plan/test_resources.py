@@ -110,14 +110,14 @@ def test_lora_fits_where_full_training_does_not(machine):
 def test_gpus_may_be_elsewhere(machine, monkeypatch):
     check_resources(compose("train", [*LARGE, "cluster.address=127.0.0.1:6379"]))
     options = compose("train", LARGE)
-    check_resources(options, may_submit=True)  # on a workstation
+    check_resources(options, runs_later=True)  # on a workstation
     machine(slurm=True)
-    check_resources(options, may_submit=True)
+    check_resources(options, runs_later=True)
     with pytest.raises(UserError, match="hydra/launcher=slurm"):
         check_resources(options)  # it would train on the login node
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     with pytest.raises(UserError, match="no GPU"):
-        check_resources(options, may_submit=True)
+        check_resources(options, runs_later=True)
 
 
 def test_the_30b_command_passes_on_a_cpu_with_a_tiny_model(tiny):

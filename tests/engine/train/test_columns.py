@@ -39,7 +39,7 @@ class WeightedNll:
 
 
 class WeightedNllOptions(LossOptions):
-    source = "demonstrations"
+    trains_on = "demonstrations"
 
     def build(self, kl):
         return WeightedNll()

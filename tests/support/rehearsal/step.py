@@ -94,7 +94,7 @@ def _step(options, model, meter, result):
 
     if options.sampler.plugin == "vllm":
         result.phases |= _beside_vllm(options, model, learner, meter, result.asleep)
-    elif options.algo.source != "pairs":
+    elif options.algo.trains_on != "pairs":
         sampler = options.sampler.build(model, learner.network)
         result.phases["sampling"] = meter.measure(_sample, sampler, model, load, meter, result)
 

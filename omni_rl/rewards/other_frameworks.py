@@ -22,7 +22,7 @@ _PROMPT_COLUMNS = ("prompt", "messages", "conversations")
 
 def columns_of(task: Task) -> dict[str, Any]:
     """The row's cells. The gold answer fills those of its usual columns that the row lacks."""
-    return {**dict.fromkeys(_GOLD_COLUMNS, task.answer), **task.metadata, **task.columns}
+    return {**dict.fromkeys(_GOLD_COLUMNS, task.answer), **task.metadata, **task.raw_row}
 
 
 def verl_reward(function: Callable[..., Any], task: Task, trajectory: Trajectory) -> Any:
@@ -61,7 +61,7 @@ class BatchReward(GroupReward):
             return await self._call(task, trajectories, self._form)
         # TRL passes messages if the row's prompt is a list of them. But our prompts all are, so a
         # function may have been written for either, and one that cannot read a form gets the other.
-        is_chat = any(isinstance(task.columns.get(name), list) for name in _PROMPT_COLUMNS)
+        is_chat = any(isinstance(task.raw_row.get(name), list) for name in _PROMPT_COLUMNS)
         forms: list[Form] = ["messages", "text"]
         usual, other = forms if is_chat and not self._is_swift else reversed(forms)
         try:
