@@ -2,8 +2,10 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Protocol
 
 import omni_rl
 import omni_rl.testing
@@ -13,8 +15,9 @@ from omni_rl.config.presets import BUILT_IN
 from omni_rl.config.registry import BASES, entry_points, load_plugin, package_of
 from omni_rl.config.schema import known_options, options_of
 
+ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
-# What the manual and the example plugins import from below the top.
+# What the manual and the example plugins, of any release, import from below the top.
 DOCUMENTED = (
     "cluster.ray_node.RayNode",
     "config.compose",
@@ -33,7 +36,8 @@ DOCUMENTED = (
 )
 
 
-def public_names():
+def public_names(only_shown):
+    manual = _manual() if only_shown else None
     yield from (f"command {name}" for name in [*COMMANDS, *TOOLS])
     for name, command in COMMANDS.items():
         keys = known_options(command.options_class, {})
@@ -47,21 +51,42 @@ def public_names():
     yield from (f"preset {path.parent.name}={path.stem}" for path in BUILT_IN.glob("*/*.yaml"))
     for module in (omni_rl, omni_rl.testing):
         for name in module.__all__:
-            yield f"{module.__name__}.{name}:", *_members(getattr(module, name))
+            yield f"{module.__name__}.{name}:", *_members(getattr(module, name), manual)
     for name in DOCUMENTED:
-        yield f"omni_rl.{name}:", *_members(resolve_name(f"omni_rl.{name}"))
+        yield f"omni_rl.{name}:", *_members(resolve_name(f"omni_rl.{name}"), manual)
 
 
-def _members(value):
-    """A class's own public attributes and fields, and its methods' parameters."""
+def _manual():
+    """The code in the pages, and the example plugins."""
+    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "configuration.md"]
+    code = [re.findall(r"```.*?```|`.*?`", page.read_text(), re.DOTALL) for page in pages]
+    examples = [file.read_text() for file in ROOT.glob("plugins/*/*/*.py")]
+    return "\n".join([*(piece for pieces in code for piece in pieces), *examples])
+
+
+def _members(value, manual):
+    """A class's own public attributes and fields, and its methods' parameters.
+
+    With a `manual`, only those that it shows, and the methods that a plugin must define.
+    """
+
+    def shown(pattern):
+        return manual is None or re.search(rf"\b{pattern}", manual)
+
     if inspect.isfunction(value):
         yield from (f"({at}={name})" for at, name in enumerate(inspect.signature(value).parameters))
     if not inspect.isclass(value) or issubclass(value, Exception):
         return
-    if dataclasses.is_dataclass(value):
-        yield from (f"{at}={field.name}" for at, field in enumerate(dataclasses.fields(value)))
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    for at, field in enumerate(fields):
+        if shown(rf"{field.name}\b"):
+            yield field.name
+            if shown(rf"{value.__name__}\("):
+                yield f"{at}={field.name}"
+    abstract = getattr(value, "__abstractmethods__", ())
     for name, member in vars(value).items():
-        if name.startswith(("_", "test_", "model_")):
+        is_required = Protocol in value.__bases__ or name in abstract
+        if name.startswith(("_", "test_", "model_")) or not (is_required or shown(rf"{name}\b")):
             continue
         yield name
         if inspect.isfunction(member):
@@ -69,9 +94,9 @@ def _members(value):
             yield from (f"{name}({at}={parameter})" for at, parameter in enumerate(parameters))
 
 
-def current():
+def current(only_shown=True):
     """{heading: names}."""
-    rows = ((row,) if isinstance(row, str) else row for row in public_names())
+    rows = ((row,) if isinstance(row, str) else row for row in public_names(only_shown))
     return {heading.rstrip(":"): set(names) for heading, *names in rows}
 
 

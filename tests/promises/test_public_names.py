@@ -7,7 +7,7 @@ def lacking(wanted, found):
 
 
 def test_no_released_name_is_gone():
-    assert not lacking(pinned(), current())
+    assert not lacking(pinned(), current(only_shown=False))
 
 
 def test_every_new_name_is_pinned():
