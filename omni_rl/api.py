@@ -25,8 +25,8 @@ from omni_rl.engine.storage.checkpoints import (
     is_checkpoint,
     saved_options,
 )
-from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_folder import read_config
+from omni_rl.models.options import read_marker
 
 
 @dataclass(frozen=True)
@@ -152,5 +152,6 @@ def _opening_checkpoints(options: Any) -> Any:
         return options
     from omni_rl.engine.commands.export import checkpoint_model
 
-    model = checkpoint_model(options.model, restore_part(TrainedModel, saved_options(path)))
+    trained = restore_part(TrainedModel, saved_options(path))
+    model = checkpoint_model(options.model, trained, options.cluster.is_remote)
     return options.model_copy(update={"model": model})

@@ -9,7 +9,8 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from numbers import Number
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
@@ -23,6 +24,7 @@ from omni_rl.core.types import Media
 _REMEMBERED_BYTES = 64 << 20  # a larger file's hash is kept on disk, for later processes
 _SETTLED_SECONDS = 2  # a file that changed more recently could change again with equal times
 _HUB_BLOB = re.compile(r"/blobs/([0-9a-f]{64})$")  # the Hub's cache names a file by its SHA-256
+_NOT_CODE = {"_abc_impl", "__firstlineno__", "__slotnames__"}  # what Python itself notes on a class
 
 
 def fingerprint(*things: Any) -> str:
@@ -43,7 +45,7 @@ def _describe(thing: Any, home: str | None, within: tuple[int, ...]) -> str:
         return _describe(part, module, (*within, id(thing)))
 
     match thing:
-        case str() | int() | float() | NoneType() | np.generic() | re.Pattern():
+        case str() | NoneType() | np.generic() | re.Pattern() | range() | Number():
             return repr(thing)
         case Path():
             # A function may write to a file that it names.
@@ -69,12 +71,21 @@ def _describe(thing: Any, home: str | None, within: tuple[int, ...]) -> str:
             return of((thing.co_code, thing.co_names, thing.co_consts))
         case FunctionType():
             return of(_function_parts(thing, home or thing.__module__), home or thing.__module__)
+        case property(fget=inner) | cached_property(func=inner):
+            return of(inner)
     kind = thing if isinstance(thing, type) else type(thing)
-    if home in (None, kind.__module__) and callable(thing):
-        methods = {n: each for n, each in vars(kind).items() if not n.startswith("_abc")}
+    if kind is not thing and "__wrapped__" in dir(thing):  # a cached, static or class method
+        return of(thing.__wrapped__)
+    if kind is not thing and hasattr(kind, "__array__"):  # a tensor or a table
+        with suppress(TypeError, RuntimeError, ValueError):
+            return of(np.asarray(thing))
+        return repr(thing)  # numpy takes no tensor that is on a GPU, in bf16 or trainable
+    if kind.__module__ == home or (home is None and callable(thing)):
+        own = [each for each in kind.__mro__ if each.__module__ == kind.__module__]
+        methods = [{n: m for n, m in vars(each).items() if n not in _NOT_CODE} for each in own]
         return of((methods, {} if kind is thing else _attributes(thing)), kind.__module__)
     is_record = dataclasses.is_dataclass(kind) or isinstance(thing, BaseModel | SimpleNamespace)
-    if kind is not thing and (is_record or kind.__module__ == home):
+    if kind is not thing and is_record:
         return of(_attributes(thing))
     return kind.__qualname__  # a library's object, such as a client or a network
 

@@ -6,13 +6,14 @@ Files are upgraded as they are read. Only a resume writes them again, in today's
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import reduce
-from operator import getitem
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,8 @@ _OLD_DEFAULTS = [
     OldDefault("model", "window_seconds", 8, _is("whisper")),
     OldDefault("sampler", "max_new_tokens", 48),
 ]
+# recipe=asr_whisper sets these, so a run cannot tell them from typed ones: (then, now).
+_WHISPER_RECIPE = {"steps": (50, 30), "eval_every": (25, 15)}
 # 17767f2 left these columns unread.
 _UNREAD = ["system_prompt", "history", "chat_history", "tools", "chat_template_kwargs"]
 _UNREAD += ["enable_thinking"]
@@ -123,7 +126,17 @@ def upgraded_config(config: Mapping[str, Any], source: Path) -> dict[str, Any]:
                 kept.append([*place, old.key])
         if "(code " in section.get("plugin", ""):
             kept.append([*place, "plugin"])
+    if _is("whisper")(config["model"]):
+        kept += [["run", k] for k, (then, _) in _WHISPER_RECIPE.items() if config["run"][k] == then]
     return config | {"format_version": FORMAT_VERSION, KEPT: kept}
+
+
+def upgraded_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in a job's record, which has no version. Format 2 added `run.text_only`."""
+    if "algo" not in options or "text_only" in options["run"]:
+        return without_removed_keys(options)
+    config = upgraded_config({**options, "format_version": 1}, Path("job.json"))
+    return {key: value for key, value in config.items() if key not in ("format_version", KEPT)}
 
 
 def upgraded_evaluation(summary: Mapping[str, Any], source: Path) -> dict[str, Any]:
@@ -161,8 +174,20 @@ def with_kept_defaults(options: Any, config: Mapping[str, Any]) -> Any:
 
 def kept_words(config: Mapping[str, Any]) -> str:
     """The run's kept keys with their values, as a command line has them."""
-    places = (place for place in config.get(KEPT, ()) if place[-1] != "plugin")
-    return " ".join(f"{'.'.join(place)}={reduce(getitem, place, config)}" for place in places)
+    words = []
+    for *place, key in config.get(KEPT, ()):
+        section = reduce(lambda part, name: part.get(name, {}), place, config)
+        if key != "plugin" and key in section:  # a resume may have dropped a metric
+            words.append(f"{'.'.join(place)}.{key}={section[key]}")
+    return " ".join(words)
+
+
+def logged_languages(run: Path) -> list[str]:
+    """Those that Whisper was trained on. Format 1 has them only in the prompts that it logged."""
+    with suppress(OSError), (run / "rollouts.jsonl").open("rb") as file:
+        found = (re.search(rb'"prompt": "<\|startoftranscript\|><\|(\w+)\|><', n) for n in file)
+        return sorted({each[1].decode() for each in takewhile(bool, found) if each})
+    return []
 
 
 def sampled_digest(shards: Iterable[Path]) -> str:
@@ -198,11 +223,12 @@ def _kept(part: Any, stored: Any, place: list[str]) -> Any:
     values = dict(part)
     if name not in values or name not in stored:
         return part
+    is_from_recipe = name in _WHISPER_RECIPE and values[name] == _WHISPER_RECIPE[name][1]
     if rest:
         value = _kept(values[name], stored[name], rest)
     elif name == "plugin":  # format 1 knew a Python function by its code alone
         value = stored[name] if values[name].startswith(stored[name]) else values[name]
-    elif name in part.model_fields_set:
+    elif name in part.model_fields_set and not is_from_recipe:
         return part
     else:
         value = tuple(stored[name]) if isinstance(stored[name], list) else stored[name]

@@ -25,8 +25,8 @@ from omni_rl.core.types import Floats, Media, MediaSpan, Message, Prompt
 from omni_rl.media.pictures import Pixels
 from omni_rl.models.chat import ChatFormat
 from omni_rl.models.forward.attention import ATTENTION_NAME
-from omni_rl.models.options import ModelOptions
-from omni_rl.models.prompt_format import PromptFormat
+from omni_rl.models.options import ModelOptions, read_marker
+from omni_rl.models.prompt_format import GENERATION_CONFIG, SAMPLING_KEYS, PromptFormat
 from omni_rl.models.weights.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
@@ -162,7 +162,10 @@ class Model(ABC):
 
     def export_configs(self) -> Mapping[str, Mapping[str, Any]]:
         """JSON files, by name, that an export holds in place of the base model's."""
-        return {}
+        file = self.folder / GENERATION_CONFIG
+        saved = read_json(file) if file.is_file() else {}
+        greedy = {key: value for key, value in saved.items() if key not in SAMPLING_KEYS}
+        return {} if greedy == saved else {GENERATION_CONFIG: greedy}
 
     def as_exported(self, message: Message) -> Message:
         """`message` as the export would take it, whatever shortcut training takes."""
@@ -297,7 +300,7 @@ class Model(ABC):
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        file = self.folder / "generation_config.json"
+        file = self.folder / GENERATION_CONFIG
         listed = read_json(file).get("eos_token_id") if file.is_file() else None
         ids = [self.chat.end_of_turn, self.chat.tokenizer.eos_token_id]
         ids += listed if isinstance(listed, list) else [listed]
@@ -341,9 +344,20 @@ class Model(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.options.dtype == "auto":
-            return torch.bfloat16 if self.device.type == "cuda" else torch.float32
-        return torch.bfloat16 if self.options.dtype == "bfloat16" else torch.float32
+        return getattr(torch, self.dtype_name())
+
+    def dtype_name(self, remote: bool = False) -> str:
+        """`remote` workers may have GPUs that this machine lacks."""
+        if self.options.dtype != "auto":
+            return self.options.dtype
+        on_gpu = self.options.device != "cpu" if remote else self.device.type == "cuda"
+        return "bfloat16" if on_gpu and not self._needs_fp32 else "float32"
+
+    @cached_property
+    def _needs_fp32(self) -> bool:
+        """Rounding such an export to bf16 would lose most of a short run."""
+        marker = read_marker(self.folder)
+        return marker.get("trained_in") == marker.get("dtype") == "float32"
 
     @property
     def expert_count(self) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 METADATA_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _SETTINGS = ["config.json", "*_config.json", "chat_template*", "tokenizer*", "vocab*", "merges.txt"]
 _SETTINGS += ["*_tokens.json", "special_tokens_map.json"]
+EXPORT_MARKER = "omni_rl_export.json"  # marks a folder as an export, and lists its own files
 MERGED_PREFIX = "merged-"  # of a cached folder that holds a base model with an adapter merged in
 CHUNK_LOGITS = 1 << 26  # computed at once; 256 MB of fp32, or 441 tokens at Qwen's vocabulary
 
@@ -30,7 +32,8 @@ class ModelOptions(PluginOptions):
     path: str | None = None
     """A Hub id or a folder, of a model or of a peft LoRA adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of computation. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The precision of computation. `auto` is bfloat16 on a GPU, and float32 on a CPU or for an
+    export that was trained in float32."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
     freeze: tuple[Literal["audio", "vision", "router"], ...] = ()
@@ -197,6 +200,11 @@ def model_folder(options: ModelOptions) -> Path:
     from omni_rl.models.weights.adapters import merged_folder
 
     return merged_folder(options, folder)
+
+
+def read_marker(folder: Path) -> Mapping[str, Any]:
+    """Empty unless `folder` is an export."""
+    return read_json(folder / EXPORT_MARKER) if (folder / EXPORT_MARKER).is_file() else {}
 
 
 def settings_fingerprint(folder: Path) -> str:

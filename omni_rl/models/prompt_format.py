@@ -11,6 +11,11 @@ from transformers import AutoTokenizer
 from omni_rl.core.errors import UserError
 from omni_rl.core.types import Message
 
+GENERATION_CONFIG = "generation_config.json"
+# Validation is greedy, so an export has none of these keys of that file.
+SAMPLING_KEYS = {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams"}
+SAMPLING_KEYS |= {"repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"}
+
 
 class PromptFormat(Protocol):
     """Messages that the model cannot take raise `BadRowError`."""

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
 from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.paths import resolve_eval_paths, resolve_paths, short_hash
 from omni_rl.engine.options.train import TrainOptions
-from omni_rl.engine.storage.run_folder import has_content, refuse_changes
+from omni_rl.engine.storage.run_folder import has_content, read_config, refuse_changes
 from omni_rl.sweeps.grid import Combination, expand
 from omni_rl.sweeps.points import Point
 from omni_rl.sweeps.words import Launch
@@ -39,9 +37,11 @@ def plan(command: str, launch: Launch) -> tuple[Path, list[Point]]:
     if launch.multirun and _has_results(root):
         raise UserError(f"{root} holds a single run. Give the sweep a run.dir of its own.")
     points = []
-    for number, options in enumerate(settled):
-        values = options.model_dump(mode="json")
-        values["run"]["dir"] = str(homes[number] / str(number) if launch.multirun else root)
+    for number, options in enumerate(given):
+        folder = homes[number] / str(number) if launch.multirun else root
+        # In its own folder, a point keeps the defaults of the release that began it.
+        run = options.run.model_copy(update={"dir": folder})
+        values = _settled(options.model_copy(update={"run": run})).model_dump(mode="json")
         if launch.multirun and isinstance(options, TrainOptions) and not options.run.sweep:
             values["run"]["sweep"] = f"{root.name}-{short_hash(str(root))}"
         points.append(Point(number, combinations[number].swept, command, values))
@@ -54,13 +54,11 @@ def refuse_changed_points(points: Sequence[Point], queued: Collection[int]) -> N
     A point that failed before its first result may change, so that the mistake can be fixed.
     """
     for point in points:
-        saved: Any = None
-        if point.number in queued and (job := point.job()):
-            saved = job.options
-        elif _has_results(point.folder):
-            with suppress(OSError, yaml.YAMLError):  # the run itself reports a damaged folder
-                saved = yaml.safe_load((point.folder / "config.yaml").read_bytes())
-        if isinstance(saved, dict):
+        job = point.job() if point.number in queued else None
+        saved = job.options if job else None
+        if _has_results(point.folder):
+            saved = read_config(point.folder, "run")  # the run itself reports a damaged folder
+        if saved:
             with naming_point(point):
                 refuse_changes(point.folder, "a run", saved, point.options())
 

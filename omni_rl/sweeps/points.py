@@ -16,7 +16,8 @@ from omni_rl.core.errors import StoppedError, UserError, as_user_error
 from omni_rl.core.files import read_json, write_atomically
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.engine.storage.checkpoints import Checkpoints
-from omni_rl.engine.upgrade import without_removed_keys
+from omni_rl.engine.storage.run_folder import has_begun
+from omni_rl.engine.upgrade import upgraded_options, without_removed_keys
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,8 @@ class Point:
         return 0 if elsewhere or options.model.device == "cpu" else options.cluster.workers_per_node
 
     def options(self) -> Any:
-        return validate(COMMANDS[self.command].options_class, without_removed_keys(self.values))
+        upgraded = upgraded_options if has_begun(self.folder) else without_removed_keys
+        return validate(COMMANDS[self.command].options_class, upgraded(self.values))
 
     def has_options(self, saved: Mapping[str, Any]) -> bool:
         """Whether `saved` equals this point's options. Options added since count as defaults."""

@@ -1,9 +1,12 @@
 import os
 from dataclasses import dataclass
-from functools import partial, wraps
+from decimal import Decimal
+from functools import cache, partial, wraps
 
 import numpy as np
+import pandas
 import pytest
+import torch
 
 from omni_rl import Media
 from omni_rl.core import fingerprint as module
@@ -62,6 +65,15 @@ class Scale:
         return self.weight
 
 
+def in_a_notebook(code):
+    def make(value):
+        scope = {"__name__": "notebook", "cache": cache}
+        exec(code.replace("VALUE", str(value)), scope)
+        return scope["reward"]
+
+    return make
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -74,6 +86,14 @@ class Scale:
         closure,
         decorated,
         through_a_global,
+        lambda value: partial(scaled, settings=torch.tensor([value])),
+        lambda value: partial(scaled, settings=pandas.DataFrame({"word": ["a"], "w": [value]})),
+        lambda value: partial(scaled, settings=range(int(4 * value))),
+        lambda value: partial(scaled, settings=Decimal(value)),
+        in_a_notebook("@cache\ndef helper(): return VALUE\ndef reward(): return helper()"),
+        in_a_notebook("class reward:\n @staticmethod\n def __call__(): return VALUE"),
+        in_a_notebook("class A:\n def __call__(self): return VALUE\nclass reward(A): pass"),
+        in_a_notebook("class A:\n def f(self): return VALUE\na = A()\ndef reward(): return a.f()"),
     ],
 )
 def test_a_function_is_known_by_the_values_that_it_uses(make):

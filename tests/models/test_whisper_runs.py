@@ -116,7 +116,8 @@ def test_sft_teaches_transcripts_that_stock_transformers_gives_back(tiny, tmp_pa
     export, clips = tmp_path / "run" / "model", [Media(tmp_path / f"{t}.wav") for t in texts]
     assert transcribe(export, clips, 8) == texts
     recognise = transformers.pipeline("automatic-speech-recognition", str(export), device="cpu")
-    heard = recognise(load_audio(clips[1]), generate_kwargs={"max_new_tokens": 8, "num_beams": 1})
+    heard = recognise(load_audio(clips[1]), generate_kwargs={"max_new_tokens": 8})
+    assert recognise.generation_config.num_beams == 1
     assert heard["text"] == " two"
     files = TensorFiles(export)
     assert torch.equal(files["proj_out.weight"], files[EMBEDDING])

@@ -8,7 +8,14 @@ import torch
 
 import omni_rl
 from omni_rl.cli.main import main
+from omni_rl.config import compose
+from omni_rl.engine.options.paths import resolve_paths
+from omni_rl.models.options import AutoModelOptions
 from omni_rl.models.weights.tensor_files import TensorFiles
+from omni_rl.sweeps.planning import plan
+from omni_rl.sweeps.points import Point
+from omni_rl.sweeps.words import read_launch
+from tests.support.runs import lines
 from tests.support.stored import RUNS, assert_resumes, unpack
 
 CHECKPOINT = "run/checkpoints/step_2"
@@ -76,3 +83,61 @@ def test_the_same_command_finds_a_run_that_old_defaults_named(stored):
     assert [path.name for path in Path("runs").iterdir()] == [folder.name]
     with pytest.raises(omni_rl.UserError, match="keep_apart: was as_given, now speakers"):
         omni_rl.train(*words, f"run.dir={folder}", "data.keep_apart=speakers")
+
+
+def test_a_sweep_s_point_resumes_with_its_own_defaults(stored):
+    expected = stored("format_1_6165645", "chat")
+    Path("sweep").mkdir()
+    point = Path("chat").rename("sweep/0")
+    words = [each for each in expected["words"] if "run.dir" not in each]
+    assert main(["-m", *words, "run.dir=sweep", "run.steps=3"]) == 0
+    assert lines(point / "metrics.jsonl")[2]["loss"] == pytest.approx(expected["step_3"]["loss"])
+
+
+def test_a_job_that_an_earlier_release_queued_resumes_its_run(stored):
+    expected = stored("format_1_6165645", "mixture")
+    values = json.loads(Path("mixture/checkpoints/step_2/checkpoint.json").read_text())["options"]
+    values["run"] |= {"steps": 3, "export": True}
+    point = Point(0, [], "train", values)
+    point.run(point.options())
+    found = lines(Path("mixture/metrics.jsonl"))[2]["loss"]
+    assert found == pytest.approx(expected["step_3"]["loss"])
+    (today,) = plan("train", read_launch([*expected["words"], "run.steps=3"]))[1]
+    assert today.has_options(values)  # so a finished point stays finished
+
+
+def test_an_unfinished_whisper_run_keeps_its_recipe_s_length(stored):
+    words = stored("format_1_6165645", "whisper")["words"]
+    config = Path("whisper/config.yaml")
+    config.write_text(config.read_text().replace("  steps: 2\n", "  steps: 50\n"))
+    run = resolve_paths(compose("train", words)).run
+    assert (run.steps, run.eval_every) == (50, 25)
+    assert resolve_paths(compose("train", [*words, "run.steps=60"])).run.steps == 60
+
+
+def test_a_resume_may_drop_a_metric_that_kept_a_default(stored):
+    words = stored("format_1_6165645", "whisper")["words"]
+    assert main([*words, "run.steps=2", "metric=[chrf]", "run.export=false"]) == 0
+
+
+def test_an_old_whisper_checkpoint_exports_the_language_of_its_rows(stored):
+    stored("format_1_6165645", "whisper")
+    log = Path("whisper/rollouts.jsonl")
+    log.write_text(log.read_text().replace("<|en|>", "<|zh|>"))
+    export = omni_rl.export("checkpoint=whisper/checkpoints/step_2", "to=again")
+    assert json.loads((export / "generation_config.json").read_text())["language"] == "zh"
+
+
+def test_an_adapter_outlives_the_extension_of_an_old_run(stored):
+    words = stored("format_1_6165645", "whisper")["words"]
+    later = ["model.path=whisper/model", "run.dir=later", "run.steps=1", "learner.lora.rank=1"]
+    later += ["data.validation_size=0"]
+    omni_rl.train(*(w for w in words if not w.startswith(("model.path", "run.dir"))), *later)
+    before = TensorFiles(Path("whisper/model")).fingerprint()
+    omni_rl.train(*words, "run.steps=3")
+    config = json.loads(Path("later/adapter/adapter_config.json").read_text())
+    assert TensorFiles(Path(config["base_model_name_or_path"])).fingerprint() == before
+    config["base_model_name_or_path"] = "whisper/model"
+    Path("later/adapter/adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(omni_rl.UserError, match="an adapter for other weights"):
+        AutoModelOptions(path="later/adapter").build()

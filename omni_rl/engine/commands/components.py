@@ -34,7 +34,7 @@ from omni_rl.engine.storage.run_logger import RunLogger
 from omni_rl.engine.train.checkpointer import Checkpointer
 from omni_rl.engine.train.lagged_source import LaggedSource
 from omni_rl.engine.train.loop import Trainer
-from omni_rl.engine.train.preflight import computes_in, default_tolerance, preflight
+from omni_rl.engine.train.preflight import default_tolerance, preflight
 from omni_rl.engine.train.sources import BatchSource, DatasetSource, Rollouts, RolloutSource
 from omni_rl.engine.train.updates import Updater
 from omni_rl.engine.train.validator import Validator
@@ -98,7 +98,7 @@ def build_trainer(
         sets, options.algo.trains_on, replace(rollouts, params=shipped), scorers, updater
     )
     config = options.model_dump(mode="json")
-    dtype = computes_in(model, options.cluster.is_remote)
+    dtype = model.dtype_name(options.cluster.is_remote)
     checkpointer = Checkpointer(
         folder, config, run, options.ranking, source, updater, model, inputs, dtype
     )

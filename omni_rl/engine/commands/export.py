@@ -29,11 +29,11 @@ from omni_rl.engine.storage.checkpoints import (
     tensors_fingerprint,
     verified,
 )
-from omni_rl.engine.storage.exports import EXPORT_MARKER, added_files, lasting_name, read_marker
+from omni_rl.engine.storage.exports import added_files, is_own_export, lasting_name
 from omni_rl.engine.storage.inputs import open_base
 from omni_rl.engine.train.preflight import TOLERANCES
-from omni_rl.engine.upgrade import FORMAT_VERSION
-from omni_rl.models.options import MERGED_PREFIX, ModelOptions
+from omni_rl.engine.upgrade import FORMAT_VERSION, logged_languages
+from omni_rl.models.options import EXPORT_MARKER, MERGED_PREFIX, ModelOptions, read_marker
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -56,16 +56,10 @@ def export(options: ExportOptions, run: TrainedModel) -> Path:
 
 
 def export_run(checkpoint: Path, folder: Path, options: TrainOptions) -> None:
-    """Write RUN/model, and RUN/adapter for LoRA. An earlier export moves to its lasting name."""
+    """Write RUN/model, and RUN/adapter for LoRA."""
     trained = Trained.open(checkpoint, options.model, options.learner)
     for name in ["model", "adapter"] if options.learner.lora.rank else ["model"]:
-        added_files(to := folder / name)
-        marker, keep_as = read_marker(to), None
-        is_same = marker.get("checkpoint") == tensors_fingerprint(checkpoint)
-        if marker and not is_same:
-            (keep_as := lasting_name(to)).unlink(missing_ok=True)
-        trained.export(to, name == "adapter", "auto", options.run.preflight_tolerance, keep_as)
-        replace_link(lasting_name(to), to)
+        trained.export(folder / name, name == "adapter", "auto", options.run.preflight_tolerance)
 
 
 @dataclass(frozen=True)
@@ -90,9 +84,8 @@ class Trained:
         adapter: bool = False,
         dtype: str = "auto",
         tolerance: float | None = None,
-        keep_as: Path | None = None,
     ) -> None:
-        """`keep_as` is where an earlier export at `to` goes. Without it, that one is deleted."""
+        """An earlier export at `to` is replaced. A run's own takes its lasting name instead."""
         from omni_rl.models.weights.exporting import Precision, write_adapter, write_model
 
         base, lora = self.base, self.learner.lora
@@ -101,22 +94,33 @@ class Trained:
         added = added_files(to)
         tensors = self.learner.read_checkpoint(self.checkpoint / LEARNER_FOLDER, base)
         precision = Precision.of(base, self.state.dtype, dtype)
-        configs = base.trained_on(self.state.languages).export_configs()
+        languages = self.state.languages or logged_languages(self.checkpoint.parent.parent)
+        configs = base.trained_on(languages).export_configs()
+        marker = self._marker(to) | (
+            {"base": base.files.fingerprint()} if adapter else {"dtype": precision.name}
+        )
+        earlier = read_marker(to) if is_own_export(to) else {}
+        is_other = any(earlier.get(key) != marker.get(key) for key in ("checkpoint", "dtype"))
+        keep_as = lasting_name(to) if earlier and is_other else None
         with atomic_folder(to, keep_as) as folder:
             if adapter:
                 write_adapter(folder, base, tensors, lora, self._base_name(), configs)
-                found = {}
             else:
                 write_model(folder, base, tensors, lora, precision, configs)
                 tolerance = tolerance or TOLERANCES["float32" if precision.is_fp32 else "bfloat16"]
-                found = {"dtype": precision.name, "logprob_gap": self._gap(folder, tolerance)}
+                marker["logprob_gap"] = self._gap(folder, tolerance)
             for name in RECORD_FILES:  # so that `eval` knows its training rows wherever it goes
                 if (record := self.checkpoint.parent.parent / name).is_file():
                     shutil.copyfile(record, folder / name)
-            write_json(folder / EXPORT_MARKER, self._marker(folder, to) | found)
+            marker["files"] = sorted(path.name for path in folder.iterdir())
+            write_json(folder / EXPORT_MARKER, marker)
             size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
             for path in added:
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
+            if keep_as:
+                keep_as.unlink(missing_ok=True)
+        if is_own_export(to):
+            replace_link(lasting_name(to), to)
         amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
         kind = f"Adapter: {to} ({amount})" if adapter else f"Model: {to} ({amount} of {precision})"
         log.log(logging.DEBUG if to.parent.name.startswith(_TEMPORARY) else logging.INFO, kind)
@@ -142,17 +146,20 @@ class Trained:
     def _base_name(self) -> str:
         """What an adapter names as its base. It must stay the same model."""
         folder = self.base.folder
-        if read_marker(folder) and (lasting := lasting_name(folder)).is_symlink():
-            return str(lasting)
+        if is_own_export(folder) and read_marker(folder):
+            with suppress(OSError):  # nothing replaces an export in a folder that is read-only
+                replace_link(lasting_name(folder), folder)
+            if (lasting := lasting_name(folder)).is_symlink():
+                return str(lasting)
         # For a run that began from an adapter, the base is the merged model and not `model.path`.
         is_merged = folder.name.startswith(MERGED_PREFIX)
         return str(folder) if is_merged else self.base.options.path or str(folder)
 
-    def _marker(self, folder: Path, to: Path) -> dict[str, Any]:
+    def _marker(self, to: Path) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "step": self.state.step,
-            "files": sorted(path.name for path in folder.iterdir()),
+            "trained_in": self.state.dtype,
             # It is relative, since exports get published.
             "run": os.path.relpath(self.checkpoint.parent.parent, to.resolve()),
             "checkpoint": tensors_fingerprint(self.checkpoint),
@@ -166,6 +173,7 @@ class CheckpointModelOptions(ModelOptions):
     # The options of the exported model. They are the run's, but for those given with the command.
     opened: SerializeAsAny[ModelOptions] = Field(exclude=True)
     family_options: dict[str, Any] = {}  # those given that only its family has, such as a language
+    remote: bool = Field(False, exclude=True)  # whether it is for the workers of a running cluster
 
     def build(self) -> Model:
         assert self.path is not None
@@ -183,18 +191,21 @@ class CheckpointModelOptions(ModelOptions):
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             trained = Trained.open(Path(self.path), self.run.model, self.run.learner)
             # In the precision of this command, so that loading it rounds nothing away.
-            dtype = type(trained.base)(self.opened, trained.base.folder).dtype
-            trained.export(scratch / "model", dtype=str(dtype).removeprefix("torch."))
-            model = self.opened.model_copy(update={"path": str(scratch / "model")}).build()
+            dtype = type(trained.base)(self.opened, trained.base.folder).dtype_name(self.remote)
+            trained.export(scratch / "model", dtype=dtype)
+            update = {"path": str(scratch / "model"), "dtype": dtype}
+            model = self.opened.model_copy(update=update).build()
             weakref.finalize(model, cleanup.pop_all().close)
         return model
 
 
-def checkpoint_model(options: ModelOptions, run: TrainedModel) -> ModelOptions:
+def checkpoint_model(options: ModelOptions, run: TrainedModel, remote: bool) -> ModelOptions:
     """The options that open `options.path`, a checkpoint of `run`."""
     common = {name: getattr(options, name) for name in ModelOptions.model_fields}
     own = {name: getattr(options, name) for name in sorted(options.model_fields_set - {*common})}
     opened = run.model.as_exported().model_copy(update=common | own)
     if own and not isinstance(run.model, type(options)):
         opened = options
-    return CheckpointModelOptions(**common, run=run, opened=opened, family_options=own)
+    return CheckpointModelOptions(
+        **common, run=run, opened=opened, family_options=own, remote=remote
+    )

@@ -18,8 +18,8 @@ from omni_rl.engine.dataset.scan import scan_rows
 from omni_rl.engine.dataset.splits import split_dataset, subset
 from omni_rl.engine.dataset.traces import Traces
 from omni_rl.engine.storage.checkpoints import Checkpoints, is_checkpoint
-from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_folder import read_config
+from omni_rl.models.options import read_marker
 
 _TRACES = "trained_rows.npz"  # the `Traces` of a run's training rows, and of its base's
 _KEYS = "trained_rows.bin"  # in a run of format 1: each of its own rows' `row_key`, as 8 bytes

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import finish_replacing, read_json
-
-EXPORT_MARKER = "omni_rl_export.json"  # marks a folder as an export, and lists its own files
-
-
-def read_marker(folder: Path) -> Mapping[str, Any]:
-    """Empty unless `folder` is an export."""
-    return read_json(folder / EXPORT_MARKER) if (folder / EXPORT_MARKER).is_file() else {}
+from omni_rl.core.files import finish_replacing
+from omni_rl.engine.storage.run_folder import read_config
+from omni_rl.models.options import EXPORT_MARKER, read_marker
 
 
 def added_files(to: Path) -> list[Path]:
@@ -28,6 +22,11 @@ def added_files(to: Path) -> list[Path]:
     if not (marker := read_marker(to)):
         raise UserError(f"{to} exists and is not an earlier export. Give a new folder as `to`.")
     return [path for path in to.iterdir() if path.name not in {EXPORT_MARKER, *marker["files"]}]
+
+
+def is_own_export(folder: Path) -> bool:
+    """Whether it is a run's `model` or `adapter`, which the run replaces when it goes on."""
+    return folder.name in ("model", "adapter") and read_config(folder.parent, "algo") is not None
 
 
 def lasting_name(export: Path) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omni_rl.core.errors import BadRowError, StoppedError
+from omni_rl.core.errors import StoppedError
 from omni_rl.engine.options.run import RunOptions
 from omni_rl.engine.storage.checkpoints import LEARNER_FOLDER, Checkpoints, CheckpointState
 from omni_rl.engine.storage.run_logger import RunLogger, Validation, flush_logs, log_sizes
@@ -122,11 +122,10 @@ class Checkpointer:
 
     def _probe(self) -> list[float]:
         try:
-            example = probe_example(self.model)
-        except BadRowError as error:
-            log.warning("This model cannot take the example that checks its exports: %s", error)
+            return self.updater.learner.logprobs([probe_example(self.model)])[0].tolist()
+        except Exception as error:  # such as a lack of memory, which must not cost the checkpoint
+            log.warning("Exports of this step cannot be checked against the learner: %s", error)
             return []
-        return self.updater.learner.logprobs([example])[0].tolist()
 
     def _prune(self) -> None:
         Checkpoints(self.folder).prune(self.options.keep_last, self.options.keep_best)

@@ -53,15 +53,8 @@ async def preflight(
         _judge(await _probe(loader.rows.model, workers, prompts, temperature), tolerance)
 
 
-def computes_in(model: Model, remote: bool = False) -> str:
-    """The name of the workers' dtype."""
-    if remote and model.options.dtype == "auto":  # the workers may have GPUs that the driver lacks
-        return "float32" if model.options.device == "cpu" else "bfloat16"
-    return str(model.dtype).removeprefix("torch.")
-
-
 def default_tolerance(model: Model, remote: bool = False) -> float:
-    return TOLERANCES[computes_in(model, remote)]
+    return TOLERANCES[model.dtype_name(remote)]
 
 
 def _probe_prompts(loader: TaskLoader) -> list[Prompt]:
@@ -185,8 +178,8 @@ def _judge(probe: _Probe, tolerance: float) -> None:
         log.warning("Preflight: the audio matters too little to tell whether the sampler hears it.")
     if probe.swapped is not None and _hears_another_clip(probe, probe.swapped):
         raise PreflightError(
-            "Preflight: the sampler does not hear each row's own clip. Its log-probabilities are "
-            "about as near the learner's for another row's clip."
+            "Preflight: the sampler does not hear each row's own clip. Its log-probabilities "
+            "agree with the learner's in silence, and not on the clips."
         )
     moves = f"silencing the audio moves them by {effect.mean():.2g}"
     report = moves if has_sound else "no sound to listen to"
@@ -203,7 +196,9 @@ def _hears_another_clip(probe: _Probe, swapped: Floats) -> bool:
     rounding = apart(probe.sampled, probe.silent, ~probe.with_sound)
     can_tell = apart(probe.heard, swapped) > max(3 * rounding, 100 * _UNCHANGED)
     own, other = (apart(probe.sampled, each) for each in (probe.heard, swapped))
-    return can_tell and own > max(_NEARER * other, 3 * rounding)
+    # A wrong clip that is much like the right one is nearer to it, but far beyond rounding.
+    is_off = own > max(_NEARER * other, 2 * rounding) or own > max(0.1 * other, 10 * rounding)
+    return can_tell and is_off
 
 
 def _hearing_slope(probe: _Probe) -> float:

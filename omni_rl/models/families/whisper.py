@@ -21,10 +21,11 @@ from omni_rl.core.files import read_json
 from omni_rl.core.types import SAMPLE_RATE, Media, Message, Prompt
 from omni_rl.media.audio import load_audio
 from omni_rl.models.base import Encoded, Model, Prepared
-from omni_rl.models.families.whisper_format import GENERATION_CONFIG, WhisperFormat
+from omni_rl.models.families.whisper_format import WhisperFormat
 from omni_rl.models.forward.encoder_decoder import EncoderDecoderNetwork, cross_attention
 from omni_rl.models.forward.network import Network
 from omni_rl.models.options import ModelOptions, WhisperOptions
+from omni_rl.models.prompt_format import GENERATION_CONFIG
 
 FRAME = 320  # samples for each of the encoder's frames: two mel frames, or 20 ms
 

@@ -16,21 +16,17 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Message
-from omni_rl.models.prompt_format import load_tokenizer
+from omni_rl.models.prompt_format import GENERATION_CONFIG, SAMPLING_KEYS, load_tokenizer
 
 log = logging.getLogger(__name__)
 
-GENERATION_CONFIG = "generation_config.json"
 _TASKS = ("transcribe", "translate")
 _CONTROL_TOKEN = re.compile(r"<\|.*\|>")  # a language, a task, a timestamp and so on
 _ENGLISH_ONLY_VOCABULARY = 51864  # tells a `.en` model whose generation config does not say
 # Standard codes that Whisper spells in its own way.
 _ALIASES = {"cmn": "zh", "fil": "tl", "jv": "jw", "nb": "no"}
 # transformers reads none of Whisper's own keys from a file that is `_from_model_config`.
-_NOT_EXPORTED = {"_from_model_config", "forced_decoder_ids"}
-# Validation is greedy, and has none of these.
-_NOT_EXPORTED |= {"max_new_tokens", "min_length", "min_new_tokens", "num_beams", "do_sample"}
-_NOT_EXPORTED |= {"temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"}
+_NOT_EXPORTED = {"_from_model_config", "forced_decoder_ids", "max_new_tokens", *SAMPLING_KEYS}
 _ONE_REPLY = "it has an earlier assistant turn, and Whisper gives one reply to one clip."
 
 
@@ -114,6 +110,7 @@ class WhisperFormat:
             "pad_token_id": self.end_of_turn,
             **kept,
             "max_length": self._context,
+            "num_beams": 1,  # the stock pipeline would take 5
             # The timestamps follow this token. Decoding a long recording needs them.
             "suppress_tokens": [id for id in self.banned_ids if id <= self._no_timestamps],
             "begin_suppress_tokens": None,  # it forbids an empty transcript

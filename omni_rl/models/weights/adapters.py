@@ -24,6 +24,7 @@ from omni_rl.models.options import (
     MERGED_PREFIX,
     AutoModelOptions,
     ModelOptions,
+    read_marker,
     settings_fingerprint,
 )
 from omni_rl.models.weights.exporting import Precision, write_model
@@ -54,6 +55,11 @@ def merged_folder(options: ModelOptions, adapter: Path) -> Path:
             f"model.path={options.path} is a LoRA adapter. It needs its {_WEIGHTS}, and the base "
             f"model that base_model_name_or_path names in its adapter_config.json: {error}"
         ) from None
+    if read_marker(adapter).get("base") not in (None, base.files.fingerprint()):
+        raise UserError(
+            f"model.path={options.path} is an adapter for other weights than {base.folder} has "
+            "now. Name its own base as base_model_name_or_path in its adapter_config.json."
+        )
     own_files = sorted(file for pattern in _OWN_FILES for file in adapter.glob(pattern))
     # It depends on no device, since a run that starts from it may be exported on another machine.
     stored = base.files.main_dtype(base.name_prefix)

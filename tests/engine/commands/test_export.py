@@ -10,7 +10,8 @@ import transformers
 from omni_rl import LearnerSetup
 from omni_rl.cli.main import main
 from omni_rl.config import compose
-from omni_rl.models.options import AutoModelOptions
+from omni_rl.engine.train import checkpointer
+from omni_rl.models.options import AutoModelOptions, read_marker
 from omni_rl.models.weights.tensor_files import TensorFiles, write_shard
 from omni_rl.testing import FAMILIES, LearnerContract, Stock, cases
 from tests.support.runs import train, words
@@ -127,3 +128,37 @@ def test_eval_takes_a_checkpoint_as_it_takes_its_export(run, tmp_path):
         assert main(["eval", f"model.path={run[1] / name}", *given]) == 0
         replies.append(json.loads((to / "predictions.json").read_text()))
     assert replies[0] == replies[1] and len(replies[0]) == 3
+
+
+def test_an_export_over_a_run_s_own_keeps_the_earlier_one(tiny, tmp_path):
+    more = ("algo=sft", "run.steps=2", "run.save_every=1", "data.validation_size=0")
+    run = train(tiny(FAMILIES[0]), tmp_path, *more)
+    before = TensorFiles(run / "model").fingerprint()
+    assert main(["export", f"checkpoint={run}/checkpoints/step_1", f"to={run}/model"]) == 0
+    assert TensorFiles(run / "model-2").fingerprint() == before
+    assert (run / "model-1").resolve() == run / "model"
+    # A GPU would round it to bf16, and the base model has nothing to lose by that.
+    folders = (run / "model", tiny(FAMILIES[0]).folder)
+    models = (AutoModelOptions(path=str(folder)).build() for folder in folders)
+    assert [each.dtype_name(remote=True) for each in models] == ["float32", "bfloat16"]
+
+
+def test_stock_generate_is_greedy_as_validation_was(tiny, tmp_path):
+    model = tiny(FAMILIES[0])
+    base = shutil.copytree(model.folder, tmp_path / "base")
+    sampling = {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "pad_token_id": 3}
+    (base / "generation_config.json").write_text(json.dumps(sampling))
+    run = train(model, tmp_path / "run", "algo=sft", "run.steps=1", f"model.path={base}")
+    assert transformers.GenerationConfig.from_pretrained(run / "model").to_diff_dict().keys() == {
+        "pad_token_id",
+        "transformers_version",
+    }
+
+
+def test_a_probe_that_fails_does_not_cost_the_checkpoint(tiny, tmp_path, monkeypatch):
+    def fail(model):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(checkpointer, "probe_example", fail)
+    run = train(tiny(FAMILIES[0]), tmp_path, "algo=sft", "run.steps=1", "data.validation_size=0")
+    assert read_marker(run / "model")["logprob_gap"] is None

@@ -15,12 +15,11 @@ from omni_rl import BadRowError
 from omni_rl.algos.grpo import Grpo
 from omni_rl.cli.main import main
 from omni_rl.engine.storage.checkpoints import Checkpoints
-from omni_rl.engine.storage.exports import read_marker
 from omni_rl.engine.storage.run_logger import Validation
 from omni_rl.engine.train import validator
 from omni_rl.engine.train.sources import RolloutSource
 from omni_rl.learners.torch_learner import TorchLearner
-from omni_rl.models.options import AutoModelOptions
+from omni_rl.models.options import AutoModelOptions, read_marker
 from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import FAMILIES
 from omni_rl.testing.cases import randomise

@@ -25,7 +25,7 @@ from omni_rl.samplers.torch_sampler import TorchSampler
 from omni_rl.testing import FAMILIES, Stock
 from omni_rl.testing.cases import ask, clip
 from tests.support.runs import lines, train, words
-from tests.support.tables import tone, write_jsonl
+from tests.support.tables import tone, write_clip, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("test_rewards")
 
@@ -153,6 +153,31 @@ def test_in_bf16_the_preflight_tells_whose_clip_the_sampler_hears(
     given += ["data=sounds", "data.validation_size=0", "run.steps=1", "run.export=false"]
     assert main([*given, f"run.dir={tmp_path}/run"]) == (0 if is_own else 1)
     assert ("does not hear each row's own clip" in capsys.readouterr().err) != is_own
+
+
+def test_the_next_row_s_clip_is_caught_in_bf16(model, tmp_path, monkeypatch, capsys):
+    """It is 50 Hz from the right one, and so within the tolerance."""
+    clips = [write_clip(tmp_path / f"{n}.wav", 200 + 50 * n, 0.4) for n in range(16)]
+    rows = [
+        {"audio": str(c), "question": "Which?", "choices": ["a", "b"], "answer": "a"} for c in clips
+    ]
+    following, sample = dict(zip(clips, [*clips[1:], clips[0]], strict=True)), TorchSampler.sample
+
+    async def misled(self, prompt, params):
+        spans = (
+            replace(s, media=replace(s.media, source=following[s.media.source]))
+            for s in prompt.spans
+        )
+        return replace(
+            await sample(self, replace(prompt, spans=tuple(spans)), params), prompt=prompt
+        )
+
+    more = ("data=mcq", f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "run.steps=1")
+    more += ("model.dtype=bfloat16", "run.export=false")
+    train(model, tmp_path / "honest", *more)
+    monkeypatch.setattr(TorchSampler, "sample", misled)
+    train(model, tmp_path / "misled", *more, status=1)
+    assert "does not hear each row's own clip" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["train", "check"])
