@@ -89,13 +89,10 @@ def _letters_are_labels(
 ) -> bool:
     lettered: dict[tuple[str, ...], str] = {}
     has_plain_rows = False
-    for count, row in enumerate(table.good_rows()):
-        try:
-            options = _as_texts(cells_of(row))
-        except BadRowError:
-            continue  # it is reported when it is used
+    rows = table.good_rows(lambda row: (row.origin, _as_texts(cells_of(row))))
+    for count, (origin, options) in enumerate(rows):
         if _without_letters(options):
-            lettered.setdefault(options, row.origin)
+            lettered.setdefault(options, origin)
         else:
             has_plain_rows = True
         if count >= _ENOUGH_ROWS and len(lettered) >= _ENOUGH_LETTERED:

@@ -22,8 +22,6 @@ _SPELT = re.compile(r"""\s*(\[\s*\]\s*$|\[?\s*[\[{]\s*["'])""")  # a list or map
 
 def read_clips(cell: Any, row: Row, kind: Kind = "audio") -> list[Media]:
     """The clips of a cell that holds none, one, or a list of them."""
-    if isinstance(cell, str) and not _SPELT.match(cell):
-        return [_whole_clip(cell, row, kind)] if cell.strip() else []
     cell = parse_clip_list(cell, f"the {kind}")
     if is_blank(cell) or cell == []:
         return []

@@ -5,7 +5,7 @@ Every reader of users' own tables passes its tasks through `ExtraColumns`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
@@ -13,7 +13,7 @@ from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import Options
 from omni_rl.core.types import Kind, Media, Message, Task
 from omni_rl.data.clips import read_clips
-from omni_rl.data.messages import as_targets, read_messages
+from omni_rl.data.messages import as_targets, map_media, read_messages
 from omni_rl.data.segments import TimeColumns, is_time_column
 from omni_rl.data.table_data import TableDataOptions
 from omni_rl.data.tables.json_cells import parse_cell
@@ -83,6 +83,18 @@ class ContextOptions(TableDataOptions):
     free_on_resume = TableDataOptions.free_on_resume | {"ignore_columns", "encoding"}
     # False for a published set, whose other columns are known only to describe its rows.
     reads_context: ClassVar[bool] = True
+    # For each role, its usual column names by rank, as `Table.find` takes them.
+    usual_columns: ClassVar[Mapping[str, list[str]]] = {"id": ["id"]}
+
+    def expected_columns(self) -> Collection[str]:
+        usual = " ".join(rank for ranks in self.usual_columns.values() for rank in ranks).split()
+        return [*usual, *(name for _, name in self.columns if isinstance(name, str))]
+
+    def find_column(self, table: Table, role: str) -> str | None:
+        return table.find(role, getattr(self.columns, role, None), self.usual_columns[role])
+
+    def id_column(self, table: Table) -> str | None:
+        return self.find_column(table, "id")
 
     def tasks(self, table: Table, id_prefix: str = "") -> Sequence[Task]:
         # A validation set need not have every column that is ignored.
@@ -149,8 +161,6 @@ class ExtraColumns:
 
     def history(self, row: Row) -> list[Any]:
         """The earlier turns, as messages that `read_messages` takes."""
-        if not self._history:
-            return []
         turns = parse_cell(row.get(self._history), f"`{self._history}`") or []
         messages = []
         for turn in turns if isinstance(turns, list) else [None]:
@@ -204,12 +214,9 @@ class ExtraColumns:
                 'times, as in {"path": "a.wav", "start": 1, "end": 2}, or set data.segments=false.'
             )
 
-        def cut(part: str | Media) -> str | Media:
-            if isinstance(part, str) or part.kind == "image":
-                return part
-            return self._times.segment(part, row)
-
-        return tuple(replace(message, parts=tuple(map(cut, message.parts))) for message in messages)
+        return map_media(
+            messages, lambda m: m if m.kind == "image" else self._times.segment(m, row)
+        )
 
     def _template(self, row: Row) -> Mapping[str, Any]:
         if not self._variables and not self._tools:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -73,14 +73,19 @@ def read_messages(
         if left and not placed:
             first = messages[first_user]
             messages[first_user] = replace(first, parts=(*left, *first.parts))
-        elif left and _whole(placed) != _whole(
-            given[kind]
-        ):  # a column may repeat what the parts hold
+        elif left and _whole(placed) != _whole(given[kind]):  # a column may repeat the parts' clips
             raise BadRowError(
                 f"`{media[kind]}` has {len(given[kind])} clips, but the messages have a place "
                 f"for {len(given[kind]) - len(left)}."
             )
     return tuple(messages)
+
+
+def map_media(messages: Sequence[Message], change: Callable[[Media], Media]) -> tuple[Message, ...]:
+    return tuple(
+        replace(m, parts=tuple(part if isinstance(part, str) else change(part) for part in m.parts))
+        for m in messages
+    )
 
 
 def _whole(clips: Sequence[Media]) -> list[Media]:

@@ -71,18 +71,11 @@ def _real_folder(folder: str) -> str:
 
 
 def _name(columns: Mapping[str, Any], usual: tuple[str, ...]) -> str:
-    for column in _present(tuple(columns), usual):
-        cell = columns[column]
+    by_key = {column_key(str(column)): cell for column, cell in columns.items()}
+    for cell in (by_key[key] for key in usual if key in by_key):
         if isinstance(cell, float) and cell.is_integer():  # a column of numbers with a blank in it
             cell = int(cell)
         name = str(cell).strip() if isinstance(cell, str | int) else ""
         if name and name.lower() not in _PLACEHOLDERS:
             return name
     return ""
-
-
-@lru_cache(maxsize=256)
-def _present(columns: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:
-    """Cached, since most rows of a table have the same columns."""
-    by_key = {column_key(str(column)): column for column in columns}
-    return tuple(by_key[key] for key in usual if key in by_key)

@@ -12,7 +12,7 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media
 from omni_rl.data.tables.rows import Row, Table, brief, column_key, is_blank
-from omni_rl.data.tables.text_tables import is_sheet
+from omni_rl.data.tables.tables import is_sheet
 
 USUAL_COLUMNS = {
     "start": [

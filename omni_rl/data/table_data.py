@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from pydantic import PrivateAttr, field_validator
+from pydantic import PrivateAttr
 
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.hub import locate
@@ -19,6 +19,7 @@ from omni_rl.core.types import Splits, Task
 from omni_rl.data.tables.paths import windows_prefix
 from omni_rl.data.tables.rows import Row, Table, column_key
 from omni_rl.data.tables.tables import VALIDATION_NAMES, check_shards, find_tables, read_table
+from omni_rl.data.tables.text_files import Encoding
 
 # Takes a row and the id to give it. A `BadRowError` that it raises gets the row's place in front.
 RowParser: TypeAlias = Callable[[Row, str], Task]
@@ -53,7 +54,7 @@ class TableDataOptions(DataOptions):
     """Further sets to validate on, each reported under its name: {name: path, ...}."""
     media_root: Path | None = None
     """Where relative paths start. By default the table's folder, then `data.path`, then `.`."""
-    encoding: str = "utf-8"
+    encoding: Encoding = "utf-8"
     """Of CSV and JSON files that have no byte-order mark."""
     ids: Literal["column", "position"] = "column"
     """`position` numbers the rows even if they have an id column."""
@@ -61,15 +62,6 @@ class TableDataOptions(DataOptions):
     """A column whose rows with one value stay on one side. By default the speaker's, if any."""
 
     _tables: Mapping[str, Table] = PrivateAttr(default={})
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str) -> str:
-        try:
-            "a".encode(encoding)
-        except LookupError:
-            raise ValueError("it is not an encoding; try utf-8, utf-16 or cp1252") from None
-        return encoding
 
     @abstractmethod
     def row_parser(self, table: Table) -> RowParser:
@@ -212,7 +204,7 @@ class TableDataOptions(DataOptions):
         return self.media_root.expanduser().resolve() if self.media_root else None
 
     def _group_column(self, table: Table) -> str | None:
-        if self.group_by and column_key(self.group_by) not in map(column_key, table.columns):
+        if self.group_by and not table.has(self.group_by):
             raise UserError(
                 f"data.group_by={self.group_by}, but {table.name} has no such column. "
                 + did_you_mean(self.group_by, table.columns)

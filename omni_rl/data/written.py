@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
+from omni_rl.data.messages import map_media
 from omni_rl.data.tables.json_cells import parse_cell
 from omni_rl.data.tables.rows import Row
 from omni_rl.data.tables.text_files import MAX_ROW_CHARS
@@ -43,7 +44,8 @@ class Source(BaseModel):
 
     def restored(self, task: Task) -> Task:
         others = {name: cell for name, cell in task.metadata.items() if name not in _OWN_COLUMNS}
-        task = task if self.video_sound else _without_video_sound(task)
+        if not self.video_sound:
+            task = replace(task, messages=map_media(task.messages, partial(replace, sound=False)))
         family = self.family or task.family
         return replace(task, family=family, metadata=others | self.metadata, raw_row=self.columns)
 
@@ -68,13 +70,3 @@ def scored_as(given: str | None, path: str | None) -> str | None:
 def installed_set(name: str) -> type[DataOptions] | None:
     """The options of `data=name`."""
     return next((each.load() for each in entry_points(group="omni_rl.data", name=name)), None)
-
-
-def _without_video_sound(task: Task) -> Task:
-    messages = (
-        replace(
-            m, parts=tuple(p if isinstance(p, str) else replace(p, sound=False) for p in m.parts)
-        )
-        for m in task.messages
-    )
-    return replace(task, messages=tuple(messages))

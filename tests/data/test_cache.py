@@ -1,6 +1,7 @@
 """The kept records of a large table give what the file itself would."""
 
 import gzip
+import io
 import json
 import os
 import shutil
@@ -9,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.tables import cache, text_tables
-from omni_rl.data.tables.spool import Spool
+from omni_rl.data.tables import cache, spool, tables
 from omni_rl.data.tables.tables import read_table
 from tests.support.tables import question, rewrite, write_jsonl
 
@@ -27,7 +27,7 @@ FILES = {
 @pytest.fixture(autouse=True)
 def kept(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(text_tables, "LARGE_BYTES", 0)
+    monkeypatch.setattr(tables, "LARGE_BYTES", 0)
     return tmp_path / "cache/omni_rl/tables"
 
 
@@ -40,13 +40,8 @@ def file(tmp_path):
 @pytest.fixture
 def conversions(monkeypatch):
     """One item for each time that a file was read to its end."""
-    convert, done = Spool.of, []
-
-    def noted(records):
-        done.append(convert(records))
-        return done[-1]
-
-    monkeypatch.setattr(Spool, "of", noted)
+    convert, done = spool._write, []
+    monkeypatch.setattr(spool, "_write", lambda *arguments: done.append(convert(*arguments)))
     return done
 
 
@@ -65,7 +60,7 @@ def test_a_kept_table_has_the_same_rows_and_faults(name, tmp_path, conversions, 
     (file := tmp_path / name).write_bytes(FILES[name])
     first, second = content(file), content(file)
     assert len(conversions) == 1
-    monkeypatch.setattr(text_tables, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(tables, "LARGE_BYTES", 1000)
     assert first == second == content(file) and len(conversions) == 2
 
 
@@ -95,14 +90,14 @@ def test_other_options_read_the_file_again(tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_kept(file, monkeypatch):
-    original, convert = file.read_bytes(), Spool.of
+    original, convert = file.read_bytes(), spool._write
 
-    def edit_first(records):
+    def edit_first(*arguments):
         write_jsonl(file, [question(7)])
-        return convert(records)
+        convert(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Spool, "of", edit_first)
+        patch.setattr(spool, "_write", edit_first)
         assert not read_table([file], file.parent).fingerprint
     file.write_bytes(original)
     assert read_table([file], file.parent).length == 3
@@ -140,17 +135,16 @@ def test_runs_that_start_together_share_one_entry(file, kept, caplog):
 def test_the_entry_used_longest_ago_makes_room(kept, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 2500)
 
-    def save(name, size=1000):
-        entry = cache.CacheEntry("tables", name)
-        entry.save(lambda archive: archive.writestr("x", bytes(size)), size)
-        return entry
+    def is_kept(name, size=1000):
+        written = []
+        cache.write_cached(
+            io.BytesIO(), lambda f: written.append(f.write(bytes(size))), "tables", name
+        )
+        return not written
 
-    def is_kept(entry):
-        return entry.load(lambda archive: archive.read("x")) is not None
-
-    one, two = save(1), save(2)
+    assert not is_kept(1) and not is_kept(2)
     for path in kept.iterdir():
         os.utime(path, (0, 0))
-    assert is_kept(one)
-    three, too_large = save(3), save(4, 2501)
-    assert list(map(is_kept, (one, two, three, too_large))) == [True, False, True, False]
+    assert is_kept(1) and not is_kept(3) and not is_kept(4, 2501)
+    assert [is_kept(1), is_kept(3), is_kept(4, 2501), is_kept(2)] == [True, True, False, False]
+    assert {path.stat().st_mode & 0o077 for path in kept.iterdir()} == {0}

@@ -266,7 +266,7 @@ def test_threads_can_share_a_split(tmp_path):
 def test_the_options_and_score_import_nothing_heavy():
     modules = "mcq", "audiomcq", "avqa", "chat", "audio_folder", "benchmarks", "sounds"
     modules += ("asr.options",)
-    code = "".join(f"import omni_rl.data.{name}\n" for name in modules)
+    code = "".join(f"import omni_rl.data.sets.{name}\n" for name in modules)
     code += "import sys, omni_rl.engine.commands.score, omni_rl.samplers.served\n"
     code += "print(sorted({'torch', 'datasets', 'pyarrow', 'soundfile'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import random
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -77,7 +76,8 @@ class AudioFolderOptions(ContextOptions, QuestionOptions):
         label = table.require("label", self.columns.label, _LABEL_COLUMNS)
         # A small test split may lack some labels, and must be asked the same kind of question.
         tables = [table, *(open_split() for open_split in self._openers(self.path).values())]
-        labels = sorted({name for each in tables for name in _labels(each, label)})
+        found = {name for each in tables for name in each.good_rows(lambda row: row.text(label))}
+        labels = sorted(found - {""})
         if len(labels) < 2:
             raise UserError(
                 f"{table.name} has the labels {labels}, and a question needs two or more. "
@@ -113,18 +113,9 @@ def _metadata_file(folder: Path) -> Path | None:
 def _labelled_files(folder: Path, root: Path) -> Iterator[Record]:
     clips = filter(is_audio, walk(folder))
     for number, file in enumerate(clips, 1):
-        name = file.relative_to(root).as_posix()
+        origin, name = f"{folder.name}, row {number}", file.relative_to(root).as_posix()
         if file.parent == folder:
-            yield number, BadRowError(f"{name} is in no label's folder, nor in a metadata.csv.")
+            yield origin, BadRowError(f"{name} is in no label's folder, nor in a metadata.csv.")
         else:
             label = file.relative_to(folder).parts[0]
-            yield number, json.dumps({"id": name, "file_name": name, "label": label})
-
-
-def _labels(table: Table, column: str) -> Iterator[str]:
-    for row in table.good_rows():
-        try:
-            if label := row.text(column):
-                yield label
-        except BadRowError:
-            continue  # it is reported when it is used
+            yield origin, {"id": name, "file_name": name, "label": label}

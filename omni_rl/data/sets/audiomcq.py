@@ -15,7 +15,7 @@ from omni_rl.core.types import Task
 from omni_rl.data.choices import OptionLetters
 from omni_rl.data.sets.mcq import AnswerFormatOption, McqOptions
 from omni_rl.data.table_data import RowParser
-from omni_rl.data.tables.rows import Row, Table, column_key
+from omni_rl.data.tables.rows import Row, Table
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,7 @@ class AudioMcqOptions(McqOptions):
 
     def open(self, files: list[Path], root: Path) -> Table:
         table = super().open(files, root)
-        marked = column_key(_CONTRIBUTION) in map(column_key, table.columns)
-        if self.audio_contribution == "any" or not marked:
+        if self.audio_contribution == "any" or not table.has(_CONTRIBUTION):
             return table
         kept = array("I", (i for i in range(table.length) if self._keeps(table, i)))
         setting = f"data.audio_contribution={self.audio_contribution}"
@@ -77,7 +76,7 @@ class AudioMcqOptions(McqOptions):
 def _sources_share_ids(table: Table) -> bool:
     """The set was merged from several, each with its own ids."""
     alone, with_source = array("q"), array("q")
-    for row in table.good_rows():
+    for row in table.good_rows(lambda row: row):
         if (row_id := row.get("id")) is not None:
             alone.append(hash(str(row_id)))
             with_source.append(hash(f"{row.get('source_dataset')}/{row_id}"))

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.choices import AnswerFormat, OptionLetters
-from omni_rl.data.sets.mcq import USUAL_COLUMNS, AnswerFormatOption, McqOptions
+from omni_rl.data.sets.mcq import AnswerFormatOption, McqOptions
 from omni_rl.data.tables.rows import Row, Table
 from omni_rl.data.tables.tables import card_splits
 from omni_rl.scoring.answers import is_correct_official
@@ -51,7 +51,7 @@ class BenchmarkOptions(McqOptions):
 
     def answer_column(self, table: Table) -> str | None:
         """None for a test set whose answers are hidden."""
-        return table.find("answer", self.columns.answer, USUAL_COLUMNS["answer"])
+        return self.find_column(table, "answer")
 
     def read_answer(self, answer: str, options: Sequence[str], answer_format: AnswerFormat) -> str:
         if answer_format == "text" or not answer:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
-from omni_rl.core.types import Kind, Media, Message, Task
+from omni_rl.core.types import Kind, Message, Task
 from omni_rl.data.context import PICTURE_COLUMNS, ContextColumns, ContextOptions, ExtraColumns
-from omni_rl.data.messages import parse_messages, read_messages
+from omni_rl.data.messages import map_media, parse_messages, read_messages
 from omni_rl.data.sets import mcq
 from omni_rl.data.tables.rows import Row, Table
 from omni_rl.data.written import COLUMN, Source
@@ -34,7 +34,7 @@ class ConversationOptions(ContextOptions):
     video_sound: bool = True
     """A video brings its sound track, if it has one."""
 
-    usual_columns: ClassVar[Mapping[str, list[str]]] = {
+    usual_columns = {
         "id": mcq.USUAL_COLUMNS["id"],
         "messages": [
             "messages",
@@ -49,18 +49,8 @@ class ConversationOptions(ContextOptions):
         "video": PICTURE_COLUMNS["video"],
     }
 
-    def expected_columns(self) -> Collection[str]:
-        usual = " ".join(rank for ranks in self.usual_columns.values() for rank in ranks).split()
-        return [*usual, *(name for _, name in self.columns if name)]
-
-    def id_column(self, table: Table) -> str | None:
-        return table.find("id", self.columns.id, self.usual_columns["id"])
-
     def find_columns(self, table: Table) -> dict[str, str | None]:
-        return {
-            role: table.find(role, getattr(self.columns, role), usual)
-            for role, usual in self.usual_columns.items()
-        }
+        return {role: self.find_column(table, role) for role in self.usual_columns}
 
     def conversation(
         self, cell: Any, row: Row, found: Mapping[str, str | None], context: ExtraColumns
@@ -72,16 +62,12 @@ class ConversationOptions(ContextOptions):
             cell = earlier + turns
         columns = {kind: found[kind] for kind in get_args(Kind)}
         messages = read_messages(cell, row, columns, self.trains_every_turn)
-        return tuple(replace(m, parts=tuple(map(self._with_sound, m.parts))) for m in messages)
+        sound = self.video_sound
+        return map_media(messages, lambda m: replace(m, sound=sound) if m.kind == "video" else m)
 
     def with_context(self, task: Task, row: Row, context: ExtraColumns) -> Task:
         task = context.apply(task, row, with_history=not _has_media_tags(context.history(row)))
         return Source.of(row).restored(task) if context.has(COLUMN) else task
-
-    def _with_sound(self, part: str | Media) -> str | Media:
-        if isinstance(part, Media) and part.kind == "video":
-            return replace(part, sound=self.video_sound)
-        return part
 
 
 def _has_media_tags(history: list[Any]) -> bool:

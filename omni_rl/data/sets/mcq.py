@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Annotated, Any, Literal
@@ -22,7 +22,6 @@ from omni_rl.scoring.answers import tagged_span
 
 AnswerFormatOption = Literal["auto", AnswerFormat]
 
-# For each role, its usual column names by rank.
 USUAL_COLUMNS = {
     "id": ["id", "question_id qid uid uuid"],
     "audio": [
@@ -90,12 +89,7 @@ class McqOptions(ContextOptions, QuestionOptions):
     reasoning: bool = False
     """Put the row's chain of thought in a think block in the reply that SFT trains on."""
 
-    def expected_columns(self) -> Collection[str]:
-        usual = [name for ranks in USUAL_COLUMNS.values() for name in " ".join(ranks).split()]
-        return [*usual, *(name for _, name in self.columns if isinstance(name, str))]
-
-    def id_column(self, table: Table) -> str | None:
-        return table.find("id", self.columns.id, USUAL_COLUMNS["id"])
+    usual_columns = USUAL_COLUMNS
 
     def row_parser(self, table: Table) -> RowParser:
         audio, question = self.audio_column(table), self._require(table, "question")
@@ -158,7 +152,7 @@ class McqOptions(ContextOptions, QuestionOptions):
         raise table.missing("options")
 
     def answer_column(self, table: Table) -> str | None:
-        found = table.find("answer", self.columns.answer, USUAL_COLUMNS["answer"])
+        found = self.find_column(table, "answer")
         return found or self.context(table).gold_column or self._require(table, "answer")
 
     def read_question(self, row: Row, layout: Layout) -> tuple[str, tuple[str, ...]]:
@@ -190,14 +184,10 @@ class McqOptions(ContextOptions, QuestionOptions):
         if {"question_text", "multi_choice"} <= set(table.columns):
             return "index0"  # R1-AQA's manifest
 
-        def answers() -> Iterator[tuple[str, str, Sequence[str]]]:
-            for row in table.good_rows():
-                try:
-                    yield row.origin, row.text(layout.answer), self.read_question(row, layout)[1]
-                except BadRowError:
-                    continue  # it is reported when it is used
+        def answer(row: Row) -> tuple[str, str, Sequence[str]]:
+            return row.origin, row.text(layout.answer), self.read_question(row, layout)[1]
 
-        return choices.detect_format(answers())
+        return choices.detect_format(table.good_rows(answer))
 
 
 def _shuffled_cells(task: Task, row: Row, layout: Layout, form: AnswerFormat) -> dict[str, Any]:

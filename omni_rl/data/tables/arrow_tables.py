@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import glob
 import json
-from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import pyarrow as pa
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.fingerprint import fingerprint
+from omni_rl.core.sequences import LazySequence, concatenated
 from omni_rl.data.tables.json_cells import MAX_NESTING
 from omni_rl.data.tables.rows import Row, Table
 
@@ -28,7 +27,6 @@ def read_arrow_table(path: Path, name: str, folders: tuple[Path, ...]) -> Table:
     if any(_depth(column.type) >= MAX_NESTING for column in table.schema):
         raise UserError(f"{name} nests deeper than the limit of {MAX_NESTING} levels.")
     batches = table.to_batches()
-    starts = list(accumulate((len(batch) for batch in batches), initial=0))
 
     @cache
     def checked(batch: int) -> pa.RecordBatch:
@@ -39,11 +37,11 @@ def read_arrow_table(path: Path, name: str, folders: tuple[Path, ...]) -> Table:
             raise _damaged(name, error) from None
         return batches[batch]
 
-    def row_at(index: int) -> pa.RecordBatch:
-        batch = bisect_right(starts, index) - 1
-        return checked(batch).slice(index - starts[batch], 1)
+    def rows_of(batch: int) -> LazySequence[pa.RecordBatch]:
+        return LazySequence(len(batches[batch]), lambda index: checked(batch).slice(index, 1))
 
-    read = partial(_read_row, row_at, features, name, folders)
+    rows = concatenated(list(map(rows_of, range(len(batches)))))
+    read = partial(_read_row, rows.__getitem__, features, name, folders)
     return Table(name, columns, len(table), read)
 
 

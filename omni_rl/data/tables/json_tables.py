@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
@@ -14,7 +13,6 @@ from omni_rl.data.tables.text_files import MAX_ROW_CHARS, read_lines
 # A document is parsed whole. JSON Lines has neither limit.
 MAX_JSON_CHARS = 256_000_000
 MAX_JSON_ROWS = 2_000_000
-_MANY_ROWS = 100_000
 _BLANKS = "\ufeff \t\r\n"
 
 
@@ -38,10 +36,19 @@ def json_records(file: TextIO, name: str, expected: Collection[str]) -> Iterator
                 raise UserError(f"{name}: {error} Save it with one object a line.") from None
             file.seek(0)  # read as lines, it says which one is at fault
         else:
-            yield from _records(rows)
+            yield from (_record(name, number, row) for number, row in enumerate(rows, 1))
             return
-    lines = enumerate(read_lines(file, name), 1)
-    yield from ((number, line) for number, line in lines if line.strip())
+    for number, line in enumerate(read_lines(file, name), 1):
+        try:
+            if line.strip():
+                yield _record(name, number, parse_json(line))
+        except BadRowError as error:
+            yield f"{name}, row {number}", error
+
+
+def _record(name: str, number: int, row: Any) -> Record:
+    cells = row if isinstance(row, dict) else BadRowError("a row must be a JSON object.")
+    return f"{name}, row {number}", cells
 
 
 def _document_rows(file: TextIO, name: str, expected: Collection[str]) -> list[Any]:
@@ -55,10 +62,6 @@ def _document_rows(file: TextIO, name: str, expected: Collection[str]) -> list[A
         raise BadRowError(f"it is over the limit of {MAX_JSON_ROWS:,} rows for a JSON array.")
     if rows and not any(row and isinstance(row, dict) for row in rows):
         raise UserError(f"{name}, row 1: a row must be a JSON object with named columns.")
-    if expected and len(rows) > _MANY_ROWS:  # too many to copy before saying that none is of use
-        names = {name for row in rows if isinstance(row, dict) for name in row}
-        if set(map(column_key, expected)).isdisjoint(map(column_key, names)):
-            raise UserError(f"{name}: none of its {len(rows):,} rows has a usual or named column.")
     return rows
 
 
@@ -95,10 +98,3 @@ def _unwrapped(document: dict[str, Any], expected: Collection[str]) -> list[Any]
 
 def _with_id(key: str, row: dict[str, Any]) -> dict[str, Any]:
     return row if "id" in map(column_key, row) else {"id": key, **row}
-
-
-def _records(rows: list[Any]) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        text = json.dumps(row)
-        fits = len(text) <= MAX_ROW_CHARS
-        yield number, text if fits else BadRowError(f"over {MAX_ROW_CHARS:,} characters long.")

@@ -44,7 +44,7 @@ def find_file(name: str, row: Row) -> Path:
 
 def windows_prefix(table: Table) -> PureWindowsPath | None:
     """The folder on another machine that stands for the table's own, or for `data.media_root`."""
-    rows = islice(table.good_rows(), _ENOUGH_ROWS)
+    rows = islice(table.good_rows(lambda row: row), _ENOUGH_ROWS)
     return _prefix((path, row.folders) for row in rows for path in _windows_paths([row.values]))
 
 

@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.data.tables.json_cells import parse_cell
 
+T = TypeVar("T")
+
 MAX_TEXT_CHARS = 1_000_000
 
-# A row's number in its file, and its JSON text or the reason that it has none.
-Record: TypeAlias = tuple[int, str | BadRowError]
+# Where a row stands ("train.csv, row 7"), and its cells or the reason that it has none.
+Record: TypeAlias = tuple[str, Mapping[str, Any] | BadRowError]
 
 
 @lru_cache(maxsize=4096)
@@ -64,8 +67,8 @@ class Row:
 
     def metadata(self, used: Collection[str | None]) -> dict[str, Any]:
         """The JSON values of the columns that are not in `used`."""
-        others = _other_columns(tuple(self.values), tuple(used))
-        return {name: value for name in others if _is_json(value := self.values[name])}
+        keys = {column_key(name) for name in used if name}
+        return {n: c for n, c in self.values.items() if column_key(n) not in keys and _is_json(c)}
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,20 @@ class Table:
     # Changes whenever its files do. A table that has one can also be read in forked processes.
     fingerprint: str = ""
 
-    def good_rows(self) -> Iterable[Row]:
-        """The rows that can be read. A bad one is skipped here, and reported when it is used."""
+    def good_rows(self, parse: Callable[[Row], T]) -> Iterator[T]:
+        """`parse` of each row. A bad one is skipped here, and reported when it is used."""
         for index in range(self.length):
-            try:
-                yield self.read(index)
-            except BadRowError:
-                continue
+            with suppress(BadRowError):
+                yield parse(self.read(index))
+
+    def with_columns(self, names: Iterable[str]) -> Table:
+        """`names` are those in its good rows."""
+        if not (columns := tuple(dict.fromkeys(names))) and self.length:
+            self.read(0)  # no row is good, and the first says why
+        return replace(self, columns=columns)
+
+    def has(self, column: str) -> bool:
+        return column_key(column) in map(column_key, self.columns)
 
     def find(self, role: str, given: str | None, usual: Sequence[str]) -> str | None:
         """The column that `data.columns.<role>` names, or else the one with a usual name.
@@ -152,13 +162,6 @@ def _as_text(value: Any, what: str) -> str:
 
 def brief(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
-
-
-@lru_cache(maxsize=256)
-def _other_columns(columns: tuple[str, ...], used: tuple[str | None, ...]) -> tuple[str, ...]:
-    """Cached, since most rows of a table have the same columns."""
-    skipped = {column_key(name) for name in used if name}
-    return tuple(name for name in columns if column_key(name) not in skipped)
 
 
 def _is_json(value: Any) -> bool:

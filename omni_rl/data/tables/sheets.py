@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 import logging
 import re
 import zipfile
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_EXCEL_BYTES = 1_000_000_000  # unpacked
 _HEADER_LINES = 20  # title rows may stand above the header
 _EXCEL_ROWS = 1_048_576  # the most that a sheet can have
+_HEAD_COLUMNS = "Give every column a heading."
 
 
 class UnquotedError(Exception):
@@ -35,7 +35,7 @@ class MergedRowsError(BadRowError):
 
     def __init__(self, message: str, header: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.columns = tuple(filter(None, header))
+        self.columns = dict.fromkeys(filter(None, header))
 
 
 def csv_records(
@@ -64,13 +64,14 @@ def csv_records(
     number, lines_read = start, 0
     try:
         header = _header(next(reader), name)
+        advice = f"Put quotes round a cell with {delimiter!r}."
         number, lines_read = number + 1, reader.line_num
         for cells in reader:
             number += 1
             if reader.line_num > lines_read + 1 and (merged := _merged(header, cells, delimiter)):
-                yield number, merged
+                yield f"{name}, row {number}", merged
             elif any(cell.strip() for cell in cells):
-                yield number, _record(header, cells, f"Put quotes round a cell with {delimiter!r}.")
+                yield f"{name}, row {number}", _record(header, cells, advice)
             lines_read = reader.line_num
     except csv.Error as error:
         is_within_line = reader.line_num == lines_read + 1 and "expected after" in str(error)
@@ -102,7 +103,7 @@ def excel_records(path: Path, name: str, expected: Collection[str]) -> Iterator[
             header = _header(next(rows, (0, []))[1], name)
             for number, cells in rows:
                 if any(cell.strip() for cell in cells):
-                    yield number, _record(header, cells, "Give every column a heading.")
+                    yield f"{name}, row {number}", _record(header, cells, _HEAD_COLUMNS)
     except UserError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
@@ -150,14 +151,12 @@ def _shown(cell: Any) -> str:
     return str(cell.value)
 
 
-def _record(header: list[str], cells: list[str], advice: str) -> str | BadRowError:
+def _record(header: list[str], cells: list[str], advice: str) -> dict[str, str] | BadRowError:
     if any(cell.strip() for cell in cells[len(header) :]):
         return BadRowError(f"{len(cells)} cells under {len(header)} headings. {advice}")
     # In a spreadsheet, nobody can see a space at the end of a cell.
     padded = chain((cell.rstrip(" ") for cell in cells), [""] * len(header))
-    return json.dumps(
-        {column: cell for column, cell in zip(header, padded, strict=False) if column}
-    )
+    return {column: cell for column, cell in zip(header, padded, strict=False) if column}
 
 
 def _merged(header: list[str], cells: list[str], delimiter: str) -> BadRowError | None:

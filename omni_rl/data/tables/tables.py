@@ -5,28 +5,28 @@ from __future__ import annotations
 import json
 import os
 import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from pathlib import Path
 
 import yaml
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.fingerprint import fingerprint
-from omni_rl.data.tables.rows import Row, Table, brief
-from omni_rl.data.tables.text_files import suffix_of
-from omni_rl.data.tables.text_tables import (
-    CSV_SUFFIXES,
-    EXCEL_SUFFIXES,
-    JSON_SUFFIXES,
-    is_gzipped,
-    read_text_table,
-)
+from omni_rl.core.sequences import LazySequence, concatenated
+from omni_rl.data.tables.cache import MAX_BYTES
+from omni_rl.data.tables.json_tables import json_records
+from omni_rl.data.tables.rows import Table, brief
+from omni_rl.data.tables.sheets import UnquotedError, csv_records, excel_records
+from omni_rl.data.tables.spool import spool
+from omni_rl.data.tables.text_files import open_text, suffix_of
 
+LARGE_BYTES = 1_000_000  # a smaller file is read in a moment, and is not cached
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+_EXCEL_SUFFIXES = (".xlsx", ".xlsm")
 VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")  # the best first
 SPLIT_NAMES = ("train", *VALIDATION_NAMES, "test")
 _ARROW_SUFFIXES = (".arrow", ".parquet")
@@ -43,7 +43,10 @@ def read_table(
     expected: Collection[str] = (),
     media_root: Path | None = None,
 ) -> Table:
-    """The rows of `files`, end to end. Messages name each file from `root`."""
+    """The rows of `files`, end to end. Messages name each file from `root`.
+
+    `expected` are column names that tell the header from a title, and rows from a wrapper.
+    """
     tables, before = [], fingerprint(files)
     for file in files:
         name, suffix = os.path.relpath(file, root), file.suffix.lower()
@@ -52,8 +55,8 @@ def read_table(
             from omni_rl.data.tables.arrow_tables import read_arrow_table
 
             tables.append(read_arrow_table(file, name, folders))
-        elif suffix in EXCEL_SUFFIXES or suffix_of(file) in JSON_SUFFIXES + CSV_SUFFIXES:
-            tables.append(read_text_table(file, name, folders, encoding, expected))
+        elif suffix in _EXCEL_SUFFIXES or suffix_of(file) in JSON_SUFFIXES + _CSV_SUFFIXES:
+            tables.append(_read_text(file, name, folders, encoding, expected))
         else:
             raise UserError(
                 f"{file} is not a .csv, .tsv, .xlsx, .json, .jsonl, .parquet or .arrow file."
@@ -66,22 +69,37 @@ def read_table(
     return replace(join_tables(tables), fingerprint=whole if fingerprint(files) == before else "")
 
 
+def _read_text(
+    path: Path, name: str, folders: tuple[Path, ...], encoding: str, expected: Collection[str]
+) -> Table:
+    # In a checkout, the code that makes the records can change under one version number.
+    readers = sorted(Path(__file__).parent.glob("*.py"))
+    is_kept = path.is_file() and LARGE_BYTES <= path.stat().st_size <= MAX_BYTES
+    identity = (path, name, encoding, sorted(expected), readers) if is_kept else None
+    if suffix_of(path) in _EXCEL_SUFFIXES:
+        return spool(excel_records(path, name, expected), name, folders, identity)
+    with open_text(path, name, encoding) as file:
+        if suffix_of(path) in JSON_SUFFIXES:
+            return spool(json_records(file, name, expected), name, folders, identity)
+        try:
+            return spool(csv_records(file, name, expected), name, folders, identity)
+        except UnquotedError:
+            file.seek(0)
+            records = csv_records(file, name, expected, quoted=False)
+            return spool(records, name, folders, identity and (identity, "unquoted"))
+
+
 def media_folders(own: Path, root: Path, media_root: Path | None) -> tuple[Path, ...]:
     """Where the relative paths of a table in the folder `own` may start, the likeliest first."""
     return (media_root,) if media_root else (own, root, Path.cwd())
 
 
 def join_tables(tables: Sequence[Table]) -> Table:
-    starts = list(accumulate((table.length for table in tables), initial=0))
-
-    def read(index: int) -> Row:
-        which = bisect_right(starts, index) - 1
-        return tables[which].read(index - starts[which])
-
+    rows = concatenated([LazySequence(table.length, table.read) for table in tables])
     columns = tuple(dict.fromkeys(column for table in tables for column in table.columns))
     prints = [table.fingerprint for table in tables]
-    reader = tables[0].read if len(tables) == 1 else read
-    return Table(tables[0].name, columns, starts[-1], reader, "".join(prints) * all(prints))
+    read = tables[0].read if len(tables) == 1 else rows.__getitem__
+    return Table(tables[0].name, columns, len(rows), read, "".join(prints) * all(prints))
 
 
 def find_tables(path: Path) -> dict[str, list[Path]]:
@@ -128,9 +146,19 @@ def is_table(file: Path) -> bool:
     return file.suffix.lower() in _TABLE_SUFFIXES and file.name not in _NOT_TABLES
 
 
+def is_sheet(table: Table) -> bool:
+    """Whether it is from a CSV, TSV or Excel file, in which every cell is text."""
+    return suffix_of(Path(table.name)) in _CSV_SUFFIXES + _EXCEL_SUFFIXES
+
+
+def is_gzipped(file: Path) -> bool:
+    """Whether it is a table in a gzip file."""
+    return file.suffix.lower() == ".gz" and suffix_of(file) in (*JSON_SUFFIXES, ".csv", ".tsv")
+
+
 def is_packed_table(file: Path) -> bool:
     is_lock = file.name.startswith("~$")  # Excel makes one beside an open workbook
-    return is_gzipped(file) or (file.suffix.lower() in EXCEL_SUFFIXES and not is_lock)
+    return is_gzipped(file) or (file.suffix.lower() in _EXCEL_SUFFIXES and not is_lock)
 
 
 def walk(folder: Path) -> Iterator[Path]:

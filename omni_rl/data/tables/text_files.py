@@ -60,7 +60,8 @@ def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
     """A byte-order mark overrules `encoding`."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stored:
-            encoding = _marked_encoding(stored.read(4)) or encoding
+            start = stored.read(4)
+            encoding = next((e for mark, e in _MARKS.items() if start.startswith(mark)), encoding)
             stored.seek(0)
             with io.TextIOWrapper(stored, encoding, newline="") as file:
                 yield file
@@ -87,7 +88,3 @@ def numbered_lines(path: Path, name: str, encoding: str) -> Iterator[tuple[int, 
         for number, line in enumerate(read_lines(file, name), 1):
             if line.strip():
                 yield number, line.rstrip("\r\n")
-
-
-def _marked_encoding(start: bytes) -> str | None:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeGuard
+from typing import IO, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from omni_rl.core.sequences import LazySequence
 from omni_rl.core.types import Media, Task
 from omni_rl.data.provenance import file_of, is_whole, named_recording, speaker_of
 from omni_rl.data.table_data import TableTasks
-from omni_rl.data.tables.cache import CacheEntry
+from omni_rl.data.tables.cache import write_cached
 from omni_rl.engine.dataset.chunks import map_chunks
 from omni_rl.engine.dataset.hold_out import first_equal, group_by_clip
 from omni_rl.engine.dataset.prompts import with_prompt_settings
@@ -84,13 +85,13 @@ def _cached_scan(data: DataOptions, tasks: Sequence[Task], strict: bool, files: 
     """A few rows are read every time, to notice a changed reader and clips that have moved."""
     few = sample_rows(tasks)
     spots = _read_chunk(data, few, strict, range(len(few))).digests
-    entry = CacheEntry("scans", files, len(tasks), data.model_dump(mode="json"), strict, spots)
-    if kept := entry.load(lambda archive: tensor_file.load(archive.read("arrays"))):
-        return kept
-    found = _scan(data, tasks, strict, may_fork=True)
-    packed = tensor_file.save(found)
-    entry.save(lambda archive: archive.writestr("arrays", packed), len(packed))
-    return found
+    identity = files, len(tasks), data.model_dump(mode="json"), strict, bytes(spots)
+
+    def write(file: IO[bytes]) -> None:
+        file.write(tensor_file.save(_scan(data, tasks, strict, may_fork=True)))
+
+    write_cached(packed := io.BytesIO(), write, "scans", identity)
+    return tensor_file.load(packed.getvalue())
 
 
 def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool, may_fork: bool) -> _Arrays:

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.sets.asr.corpus import Corpus, Utterance
-from omni_rl.data.tables.rows import Row, Table, column_key
+from omni_rl.data.sets.asr.corpus import Corpus
+from omni_rl.data.tables.rows import Record, Row, Table, column_key
 
 _COLUMNS = {"clientid", "path", "sentence"}  # as `column_key` spells them
 _HEADER_LINES = 20  # title rows may stand above the header
@@ -26,14 +26,13 @@ def read(file: Path, corpus: Corpus) -> Table:
 
 def as_utterances(table: Table, corpus: Corpus) -> Table:
     """For a copy that was saved as CSV or Parquet. Any other table is returned as it is."""
-    return _with_ids(table, corpus) if set(map(column_key, table.columns)) >= _COLUMNS else table
+    return _with_ids(table, corpus) if all(map(table.has, _COLUMNS)) else table
 
 
 def _with_ids(table: Table, corpus: Corpus) -> Table:
     """Adds the columns `id` and `speaker` unless the table has them, and looks in `clips/`."""
-    keys = set(map(column_key, table.columns))
-    added = [] if "id" in keys else ["id"]
-    if "clientid" in keys and "speaker" not in keys:
+    added = [] if table.has("id") else ["id"]
+    if table.has("client_id") and not table.has("speaker"):
         added.append("speaker")
 
     def read(index: int) -> Row:
@@ -59,7 +58,7 @@ def _header(file: Path, lines: Iterator[tuple[str, str]]) -> list[str]:
     return []
 
 
-def _utterances(file: Path, corpus: Corpus) -> Iterator[Utterance]:
+def _utterances(file: Path, corpus: Corpus) -> Iterator[Record]:
     lines = corpus.lines(file)
     header = _header(file, lines)
     # An editor may trim a line's empty last cells. One that stops at its sentence is cut off.

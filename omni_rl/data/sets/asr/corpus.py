@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.data.tables.paths import is_audio
-from omni_rl.data.tables.rows import Row, Table
-from omni_rl.data.tables.spool import spool, with_columns
+from omni_rl.data.tables.rows import Record, Table
+from omni_rl.data.tables.spool import spool
 from omni_rl.data.tables.tables import media_folders, walk
 from omni_rl.data.tables.text_files import numbered_lines
-
-# Where an utterance stands ("train/text, line 7"), and its cells or the reason that it has none.
-Utterance: TypeAlias = tuple[str, Mapping[str, Any] | BadRowError]
 
 
 @dataclass(frozen=True)
@@ -37,27 +32,12 @@ class Corpus:
         for number, line in numbered_lines(file, name, self.encoding):
             yield f"{name}, line {number}", line
 
-    def table(self, path: Path, utterances: Iterable[Utterance], own: Path, *more: Path) -> Table:
+    def table(self, path: Path, utterances: Iterable[Record], own: Path, *more: Path) -> Table:
         """Kept on disk, as a text table is. Paths start at `own`, the usual places, or `more`."""
         folders = media_folders(own, self.root, self.media_root)
         if not self.media_root:
             folders += more
-        stored = spool(enumerate(map(_as_json, utterances)), self.name(path), folders)
-
-        def read(index: int) -> Row:
-            record = stored.read(index).values
-            if "fault" in record:
-                raise BadRowError(f"{record['origin']}: {record['fault']}")
-            return Row(record["cells"], record["origin"], folders)
-
-        return with_columns(replace(stored, read=read))
-
-
-def _as_json(utterance: Utterance) -> str:
-    origin, cells = utterance
-    if isinstance(cells, BadRowError):
-        return json.dumps({"origin": origin, "fault": str(cells)})
-    return json.dumps({"origin": origin, "cells": cells})
+        return spool(utterances, self.name(path), folders)
 
 
 def split_key(line: str) -> tuple[str, str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.data.segments import require_plain_path
-from omni_rl.data.sets.asr.corpus import Corpus, Utterance, split_key
-from omni_rl.data.tables.rows import Table, brief
+from omni_rl.data.sets.asr.corpus import Corpus, split_key
+from omni_rl.data.tables.rows import Record, Table, brief
 
 FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2lang")
 
@@ -62,7 +62,7 @@ class _Index:
         return found[0]
 
 
-def _utterances(index: _Index) -> Iterator[Utterance]:
+def _utterances(index: _Index) -> Iterator[Record]:
     for origin, key in index.ids("text"):
         try:
             yield origin, _cells(index, key)

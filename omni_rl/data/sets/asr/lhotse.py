@@ -5,15 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.data.segments import ROUNDING, read_seconds
 from omni_rl.data.tables.rows import Row, Table, brief, cell_text
-from omni_rl.data.tables.spool import with_columns
-from omni_rl.data.tables.text_tables import JSON_SUFFIXES, is_gzipped
+from omni_rl.data.tables.tables import JSON_SUFFIXES, is_gzipped
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")  # `Cut` is MonoCut's name in older manifests
 _SAVE_AUDIO = "Write the cuts' audio to files first, with Lhotse's CutSet.save_audios."
@@ -47,7 +46,8 @@ def as_utterances(table: Table) -> Table:
         except BadRowError as error:
             raise BadRowError(f"{row.origin}: {error}") from None
 
-    return with_columns(replace(table, read=read))
+    cuts = replace(table, read=read)
+    return cuts.with_columns(chain.from_iterable(cuts.good_rows(lambda row: row.values)))
 
 
 def _is_supervisions(columns: set[str]) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.sets.asr.corpus import Corpus, Utterance, by_folder, several_files, split_key
-from omni_rl.data.tables.rows import Table
+from omni_rl.data.sets.asr.corpus import Corpus, by_folder, several_files, split_key
+from omni_rl.data.tables.rows import Record, Table
 
 
 def transcripts(files: Iterable[Path]) -> Iterator[Path]:
@@ -24,7 +24,7 @@ def read(folder: Path, corpus: Corpus) -> Table:
     return corpus.table(folder, _utterances(folder, corpus), corpus.root)
 
 
-def _utterances(split: Path, corpus: Corpus) -> Iterator[Utterance]:
+def _utterances(split: Path, corpus: Corpus) -> Iterator[Record]:
     for folder, clips, others in by_folder(split):
         listed = set()
         for origin, line in (each for file in transcripts(others) for each in corpus.lines(file)):

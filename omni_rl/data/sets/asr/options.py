@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from omni_rl.core.errors import UserError
-from omni_rl.core.types import Message, Task
-from omni_rl.data.context import ContextOptions
+from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.types import Media, Message, Task
+from omni_rl.data import segments
+from omni_rl.data.clips import read_clips
+from omni_rl.data.context import ContextColumns, ContextOptions
+from omni_rl.data.segments import require_plain_path
+from omni_rl.data.sets import mcq
 from omni_rl.data.sets.asr import common_voice, kaldi, layouts, lhotse
 from omni_rl.data.sets.asr.corpus import Corpus
-from omni_rl.data.sets.asr.manifest import TEXT_FILE, USUAL_COLUMNS, AsrColumns, Manifest
 from omni_rl.data.table_data import RowParser
-from omni_rl.data.tables.rows import Row, Table, column_key
-from omni_rl.data.tables.tables import join_tables, read_table
+from omni_rl.data.tables.paths import find_file
+from omni_rl.data.tables.rows import Row, Table, cell_text, column_key
+from omni_rl.data.tables.tables import is_sheet, join_tables, read_table
+from omni_rl.data.tables.text_files import numbered_lines
+
+USUAL_COLUMNS = {
+    "id": ["id", "utterance_id utt_id", "segment_id", "key", "audio_id"],
+    "audio": [*mcq.USUAL_COLUMNS["audio"][:3], "wav_filename"],
+    "text": ["text", "sentence transcription transcript", "normalized_text", "raw_text txt"],
+    **segments.USUAL_COLUMNS,
+    "language": ["lang", "locale", "language", "source_lang"],
+}
+TEXT_FILE = "text_filepath"
+
+
+class AsrColumns(ContextColumns):
+    """Columns whose names are not the usual ones."""
+
+    id: str | None = None
+    """Unique to each row. Without one, the id is the clip's path."""
+    audio: str | None = None
+    """A path, bytes, or an array with its rate."""
+    text: str | None = None
+    """The transcript."""
+    language: str | None = None
+    """The language that is spoken."""
 
 
 class AsrOptions(ContextOptions):
@@ -26,12 +52,7 @@ class AsrOptions(ContextOptions):
     language: str | None = None
     """The language of rows that name none, as a code such as `de`."""
 
-    def expected_columns(self) -> Collection[str]:
-        usual = " ".join(rank for ranks in USUAL_COLUMNS.values() for rank in ranks).split()
-        return [*usual, *(name for _, name in self.columns if name)]
-
-    def id_column(self, table: Table) -> str | None:
-        return self.columns.find(table, "id")
+    usual_columns = USUAL_COLUMNS
 
     def find_splits(self, path: str | None) -> tuple[Path, dict[str, list[Path]]]:
         found = self.locate(path)
@@ -49,7 +70,7 @@ class AsrOptions(ContextOptions):
             return lhotse.as_utterances(cuts)
         if not (tables := [table for file in files if (table := layouts.read_part(file, corpus))]):
             table = lhotse.as_utterances(super().open(files, root))
-            if column_key(TEXT_FILE) in map(column_key, table.columns):
+            if table.has(TEXT_FILE):
                 table = replace(table, fingerprint="")  # its rows change with other files too
             return common_voice.as_utterances(table, corpus)
         if not any(table.length for table in tables):
@@ -57,7 +78,7 @@ class AsrOptions(ContextOptions):
         return join_tables(tables)
 
     def row_parser(self, table: Table) -> RowParser:
-        manifest = Manifest(table, self.columns, self.encoding)
+        manifest = Manifest(table, self)
         context = self.context(table)
         id_column = self.id_column(table)
         paths_are_ids = self.ids == "column" and not id_column
@@ -65,7 +86,7 @@ class AsrOptions(ContextOptions):
         def parse(row: Row, task_id: str) -> Task:
             clip = manifest.clip(row)
             transcript = manifest.transcript(row)
-            language = manifest.language(row) or self.language
+            language = row.text(manifest.language) or self.language
             spoken = {"language": language} if language else {}
             task = Task(
                 id=task_id,
@@ -88,4 +109,78 @@ class AsrOptions(ContextOptions):
     def _lists_clips(self, file: Path) -> bool:
         names = [self.columns.audio or "", *" ".join(USUAL_COLUMNS["audio"]).split()]
         table = read_table([file], file.parent, encoding=self.encoding, expected=names)
-        return not set(map(column_key, names)).isdisjoint(map(column_key, table.columns))
+        return any(map(table.has, names))
+
+
+class Manifest:
+    """The columns that one table uses, and what a row says in them."""
+
+    def __init__(self, table: Table, options: AsrOptions) -> None:
+        self._audio = table.require("audio", options.columns.audio, USUAL_COLUMNS["audio"])
+        self._texts = _text_columns(table, options)
+        self.language = options.find_column(table, "language")
+        self._encoding = options.encoding
+        # In a spreadsheet, an empty transcript looks the same as one that was never filled in.
+        self._is_sheet = is_sheet(table)
+        self._has_target = {"source_lang", "target_lang"} <= set(table.columns)
+        self.used_columns = [self._audio, self.language, *self._texts]
+
+    def clip(self, row: Row) -> Media:
+        if isinstance(cell := row.get(self._audio), str):
+            require_plain_path(cell.strip(), f"`{self._audio}`")
+        clips = read_clips(cell, row)
+        if len(clips) != 1:
+            raise BadRowError(f"`{self._audio}` must hold one clip, and holds {len(clips)}.")
+        return clips[0]
+
+    def path_id(self, row: Row, clip: Media) -> str | None:
+        """The clip's path as the row has it, and a segment's start. None for embedded audio."""
+        if not isinstance(clip.source, Path) or not isinstance(row.get(self._audio), str):
+            return None
+        path = row.text(self._audio)
+        return f"{path}@{clip.start:.15g}" if clip.start else path
+
+    def transcript(self, row: Row) -> str:
+        """On one line, with single spaces. Empty for a clip with no speech."""
+        if self._has_target and row.text("target_lang") not in ("", row.text("source_lang")):
+            raise BadRowError(
+                "`target_lang` is not `source_lang`, so its text is a translation. Use data=chat, "
+                "or set data.ignore_columns=[target_lang] and ask for one in data.prompt."
+            )
+        for column in self._texts:
+            if row.get(column) is not None:
+                text = self._read_file(row) if column == TEXT_FILE else row.text(column)
+                return " ".join(text.split())
+            if column != TEXT_FILE and not self._is_sheet and _holds_text(row, column):
+                return ""
+        raise BadRowError(
+            f"the transcript, `{self._texts[0]}`, is missing. "
+            'For a clip with no speech, write "" in a JSON or Parquet table.'
+        )
+
+    def _read_file(self, row: Row) -> str:
+        file = find_file(row.text(TEXT_FILE), row)
+        try:
+            lines = [line for _, line in numbered_lines(file, file.name, self._encoding)]
+        except UserError as error:
+            raise BadRowError(str(error)) from None
+        return cell_text(" ".join(lines), file.name)
+
+
+def _text_columns(table: Table, options: AsrOptions) -> list[str]:
+    """Where a row may have its transcript. As in NeMo, the first that it fills counts."""
+    found = options.find_column(table, "text")
+    if found and options.columns.text:
+        return [found]
+    later = [name for name in (TEXT_FILE, "normalized_text") if table.has(name)]
+    if found and column_key(found) != column_key("normalized_text"):
+        return [found, *later]
+    if not later:
+        raise table.missing("text")
+    return later
+
+
+def _holds_text(row: Row, column: str) -> bool:
+    """Tells an empty string from a null or an absent key, which `Row.get` does not."""
+    key = column_key(column)
+    return any(isinstance(cell, str) and column_key(n) == key for n, cell in row.values.items())

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.data.sets.asr.corpus import Corpus, Utterance, by_folder, several_files
+from omni_rl.data.sets.asr.corpus import Corpus, by_folder, several_files
 from omni_rl.data.tables.paths import is_audio
-from omni_rl.data.tables.rows import Table
+from omni_rl.data.tables.rows import Record, Table
 from omni_rl.data.tables.tables import split_named_in
 
 _NOTES = {"readme", "license", "licence", "copying", "notice", "citation"}
@@ -33,7 +33,7 @@ def _is_text(file: Path) -> bool:
     return file.suffix.lower() == ".txt"
 
 
-def _utterances(split: Path, corpus: Corpus) -> Iterator[Utterance]:
+def _utterances(split: Path, corpus: Corpus) -> Iterator[Record]:
     for folder, clips, others in by_folder(split):
         texts: dict[str, list[Path]] = {}
         for file in filter(_is_text, others):
