@@ -98,17 +98,14 @@ class _Update:
         self._outcome.result()
 
     def _load(self, sampler: Sampler, version: int) -> None:
-        stream, failure = self._stream(), None
+        stream = self._stream()
         try:
             sampler.load_weights(stream, version)
+            self._outcome.set_result(None)
         except Exception as error:
-            failure = error
+            self._outcome.set_exception(error)
         for _ in stream:  # drain the rest, or `take` would block
             pass
-        if failure is None:
-            self._outcome.set_result(None)
-        else:
-            self._outcome.set_exception(failure)
 
     def _stream(self) -> Iterator[tuple[str, Tensor]]:
         while (tensors := self._queue.get()) is not None:

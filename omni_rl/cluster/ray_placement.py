@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import signal
 import socket
-import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from omni_rl.cluster.ray_node import RayNode, import_ray
 from omni_rl.cluster.ray_options import RayClusterOptions
 from omni_rl.cluster.watchdog import Watchdog
 from omni_rl.core.errors import UserError
+from omni_rl.core.signals import on_main_thread
 from omni_rl.models.base import Model
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _connect(options: RayClusterOptions, stack: ExitStack) -> Any:
     except ConnectionError as error:
         raise UserError(f"Ray at {address} refused the connection: {error}") from None
     finally:
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        if on_sigterm is not None and on_main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there
     stack.callback(ray.shutdown)
     return ray

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +33,12 @@ class Actor:
 
     def watch(self, reference: Any, method: str) -> Future[Any]:
         """A future for an object ref, which raises the worker's error rather than Ray's wrapper."""
-        outcome: Future[Any] = Future()
-        outcome.set_running_or_notify_cancel()
-        reference.future().add_done_callback(partial(self._pass_on, outcome))
-        return self.watchdog.watch(outcome, self.name, method)
+        return self.watchdog.watch(reference.future(), self.name, method, self._own_error)
 
-    def _pass_on(self, outcome: Future[Any], done: Future[Any]) -> None:
-        if (error := done.exception()) is None:
-            outcome.set_result(done.result())
-        elif isinstance(error, self.ray.exceptions.RayTaskError):
-            outcome.set_exception(error.cause)
-        else:
-            outcome.set_exception(WorkerError(f"{self.name} died. Ray says: {error}"))
+    def _own_error(self, error: Any) -> BaseException:
+        if isinstance(error, self.ray.exceptions.RayTaskError):
+            return error.cause
+        return WorkerError(f"{self.name} died. Ray says: {error}")
 
 
 @dataclass(frozen=True)

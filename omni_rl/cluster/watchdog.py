@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -38,8 +38,10 @@ class Watchdog:
         self._lock = threading.Lock()
         self._is_running = False
 
-    def watch(self, call: Future[Any], rank: str, method: str) -> Future[Any]:
-        """A future with the outcome of `call`, or with `StuckError` once that is overdue."""
+    def watch(
+        self, call: Future[Any], rank: str, method: str, unwrap: Callable[[Any], Any] = lambda e: e
+    ) -> Future[Any]:
+        """A future with `call`'s result or `unwrap` of its error, or `StuckError` once overdue."""
         outcome: Future[Any] = Future()
         outcome.set_running_or_notify_cancel()
 
@@ -50,7 +52,7 @@ class Watchdog:
                 if (error := done.exception()) is None:
                     outcome.set_result(done.result())
                 else:
-                    outcome.set_exception(error)
+                    outcome.set_exception(unwrap(error))
 
         with self._lock:
             self._waits[outcome] = _Wait(rank, method)
