@@ -14,10 +14,9 @@ from typing import Any
 import httpx2
 from anyio.from_thread import start_blocking_portal
 
-from omni_rl.clients.options import EndpointOptions
-from omni_rl.core.errors import EpisodeError, UserError
+from omni_rl.clients.options import LONGEST_WAIT, EndpointOptions
+from omni_rl.core.errors import EpisodeError, UserError, redacted
 
-_LONGEST_WAIT = 60.0  # seconds between two tries
 # Values of `finish_reason`, as OpenAI, vLLM, SGLang, TGI, Together and Mistral spell them.
 _FINISHED = (None, "stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence")
 _CUT_OFF = ("length", "model_length")
@@ -67,7 +66,9 @@ class Endpoint:
                 cut_off = choice.get("finish_reason") in _CUT_OFF
                 stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM, SGLang
                 ending = stop if isinstance(stop, str) else ""
-                return Completion(text and self._redact(text), cut_off, *_usage(answer), ending)
+                return Completion(
+                    text and redacted(text, [self._key]), cut_off, *_usage(answer), ending
+                )
         raise EpisodeError(f"The server's answer is not a chat completion: {self._quote(answer)}")
 
     async def _only_model(self) -> str | None:
@@ -92,7 +93,7 @@ class Endpoint:
     ) -> Any:
         options, url, wait = self._options, f"{self._options.base_url}/{route}", 0.0
         for attempt in range(options.retries + 1):
-            await asyncio.sleep(min(wait, _LONGEST_WAIT))
+            await asyncio.sleep(min(wait, LONGEST_WAIT))
             wait = options.backoff * 2**attempt * random.uniform(1, 1.5)
             try:
                 async with self._client() as client:
@@ -132,11 +133,7 @@ class Endpoint:
             raise EpisodeError(cause)
 
     def _quote(self, value: object) -> str:
-        return " ".join(self._redact(str(value)).split())[:300]
-
-    def _redact(self, text: str) -> str:
-        """Some servers echo the key. A short key is a placeholder and may be an ordinary word."""
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        return " ".join(redacted(str(value), [self._key]).split())[:300]
 
 
 def _unless_aborted(answer: Any) -> Any:

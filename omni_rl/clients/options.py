@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import base64
 import os
 from collections.abc import Mapping
 from ipaddress import ip_address
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import Options
+from omni_rl.core.types import Media
+
+LONGEST_WAIT = 60.0  # seconds between two tries
 
 
 class EndpointOptions(Options):
@@ -78,3 +83,16 @@ def require_own_keys(**groups: Mapping[str, object]) -> None:
                         f"{first} and {group}.{name} have different servers, and both would get "
                         f"${part.api_key_env}. Name another variable in {group}.{name}.api_key_env."
                     )
+
+
+class AudioPartOption(Options):
+    audio_part: Literal["input_audio", "audio_url"] = "input_audio"
+    """The type of content part that carries a clip."""
+
+    def clip_part(self, clip: Media) -> dict[str, Any]:
+        from omni_rl.media.audio import load_audio, wav_bytes  # keeps the decoders out of start-up
+
+        data = base64.b64encode(wav_bytes(load_audio(clip))).decode()
+        if self.audio_part == "audio_url":
+            return {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{data}"}}
+        return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}

@@ -67,6 +67,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}."
 
 
+def redacted(text: str, secrets: Iterable[str], label: str = "key") -> str:
+    """Servers and libraries may echo a key. A short one is a placeholder, and may be a word."""
+    for secret in secrets:
+        text = text.replace(secret, f"[{label}]") if len(secret) >= 8 else text
+    return text
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Say how to install `extra` if one of its top-level modules is missing."""
     for module in modules:

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -88,21 +88,21 @@ def _set_aside(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.replaced")
 
 
-@contextmanager
-def locked_run_folder(folder: Path) -> Iterator[None]:
+def locked(file: Path, if_taken: str) -> AbstractContextManager[Any]:
+    """Take a lock, to hold for a block. `if_taken` is the error if another process has it."""
+    try:
+        return FileLock(file).acquire(blocking=False)
+    except Timeout:
+        raise UserError(if_taken) from None
+
+
+def locked_run_folder(folder: Path) -> AbstractContextManager[Any]:
     """Make the folder, and keep other processes out of it for the block."""
     if folder.is_file():
         raise UserError(f"run.dir={folder} is a file. Give a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Give this one its own run.dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    advice = "Give this one its own run.dir."
+    return locked(folder / ".lock", f"Another run is using {folder}. {advice}")
 
 
 def remove_folder(folder: Path) -> None:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json, write_atomically
-
-log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 COMMITS_FILE = "hub_commits.json"  # in a run's folder
@@ -55,57 +52,25 @@ def locate(
         return local.resolve()
     if not _HUB_ID.fullmatch(name):
         raise UserError(f"{option}={name} does not exist, and is not a Hub id (owner/name).")
-    if revision or (commits := _commits.get()) is None:
-        return _fetch(name, kind, patterns, revision, option)
-    fixed = commits.get(f"{kind}/{name}")
-    folder = _fetch(name, kind, patterns, fixed, option, cache_first=bool(fixed))
-    commits[f"{kind}/{name}"] = folder.name  # a snapshot is named after its commit
-    return folder
 
-
-def _fetch(
-    name: str,
-    kind: str,
-    patterns: Sequence[str] | None,
-    revision: str | None,
-    option: str,
-    cache_first: bool = False,
-) -> Path:
     from huggingface_hub import get_session, snapshot_download
 
     if _limit_waiting not in (hooks := get_session().event_hooks["request"]):
         hooks.append(_limit_waiting)
-
-    def snapshot(cached_only: bool) -> Path:
-        allowed = list(patterns) if patterns else None
-        return Path(
-            snapshot_download(
-                name,
-                repo_type=kind,
-                revision=revision,
-                allow_patterns=allowed,
-                local_files_only=cached_only,
-            )
-        )
-
-    # The Hub's client raises its own errors, its HTTP library's and OSError.
-    if cache_first:
-        with suppress(Exception):
-            return snapshot(cached_only=True)
-    try:
-        return snapshot(cached_only=False)
-    except Exception as error:
+    commits = {} if revision or (fixed := _commits.get()) is None else fixed
+    revision = revision or commits.get(f"{kind}/{name}")
+    allowed = list(patterns) if patterns else None
+    try:  # it uses the cached copy if the Hub does not answer
+        found = snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=allowed)
+    except Exception as error:  # the Hub's own errors, its HTTP library's and OSError
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-    try:
-        cached = snapshot(cached_only=True)
-    except Exception:
         at = f" --revision {revision}" if revision else ""
         raise UserError(
             f"{option}={name} is not a local path, and the Hub did not give it: {cause}\n"
             f"Check the name, or fetch it first: hf download {name} --repo-type {kind}{at}"
         ) from None
-    log.warning("The Hub did not give %s (%s); using the cached copy.", name, cause)
-    return cached
+    commits[f"{kind}/{name}"] = Path(found).name  # a snapshot is named after its commit
+    return Path(found)
 
 
 def _limit_waiting(request: Any) -> None:

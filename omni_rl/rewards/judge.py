@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cachetools import LRUCache
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from omni_rl.clients.options import EndpointOptions
-from omni_rl.clients.parts import AudioPartOption
+from omni_rl.clients.options import LONGEST_WAIT, AudioPartOption, EndpointOptions
 from omni_rl.core.errors import BadRowError, EpisodeError
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import RewardOptions
@@ -37,7 +35,6 @@ _VERDICT = re.compile(
     (?P<score>\d+(?:\.\d+)?) (?:\s*/\s*(?P<scale>\d+))? [\s*`}.]*""",
     re.VERBOSE | re.IGNORECASE,
 )
-_LONGEST_WAIT = 60  # seconds between two tries
 
 
 class JudgeOptions(AudioPartOption, EndpointOptions, RewardOptions):
@@ -73,7 +70,7 @@ class JudgeOptions(AudioPartOption, EndpointOptions, RewardOptions):
         return rubric
 
     def seconds_allowed(self) -> float:
-        return (self.retries + 1) * (self.timeout + _LONGEST_WAIT)
+        return (self.retries + 1) * (self.timeout + LONGEST_WAIT)
 
     def check_task(self, task: Task) -> None:
         if self.rubric == _RUBRIC and not task.answer and not self.audio:
@@ -91,11 +88,8 @@ class Judge:
         from omni_rl.clients.service import Service
 
         self._options = options
-        self._service = Service(
-            options.plugin or "judge", options, options.cache, group="reward", whole=True
-        )
+        self._service = Service(options.plugin or "judge", options, options.cache, judge=True)
         self._instructions = _INSTRUCTIONS.format(rubric=options.rubric, scale=options.scale)
-        self._grades = LRUCache[str, float](20_000)
 
     async def __call__(self, task: Task, trajectory: Trajectory) -> float:
         options, case = self._options, _case(task, parse_reply(trajectory.response).answer.strip())
@@ -113,10 +107,8 @@ class Judge:
             limit = {"max_tokens": options.max_tokens} if options.max_tokens else {}
             return {"messages": messages, "temperature": 0, **limit}
 
-        if identity not in self._grades:
-            grade = await self._service.ask(identity, body, Counter(), self._read_grade)
-            self._grades[identity] = float(grade) / options.scale
-        return self._grades[identity]
+        grade = await self._service.ask(identity, body, Counter(), self._read_grade)
+        return float(grade) / options.scale
 
     def _read_grade(self, verdict: str) -> str:
         """Only the last line counts, since the judge may have quoted the reply above it."""

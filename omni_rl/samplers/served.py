@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from omni_rl.backend import DecodingOptions, ServedSamplerOptions
-from omni_rl.clients.options import EndpointOptions
-from omni_rl.clients.parts import AudioPartOption
+from omni_rl.clients.options import AudioPartOption, EndpointOptions
+from omni_rl.core.errors import BadRowError
 from omni_rl.core.protocols import ChatSampler
+from omni_rl.core.types import Media, Message, SamplingParams
 
 
 class OpenAiSamplerOptions(AudioPartOption, DecodingOptions, ServedSamplerOptions, EndpointOptions):
@@ -17,6 +21,53 @@ class OpenAiSamplerOptions(AudioPartOption, DecodingOptions, ServedSamplerOption
     free_on_resume = EndpointOptions.free_on_resume
 
     def build(self) -> ChatSampler:
-        from omni_rl.samplers.served_client import ServedClient
-
         return ServedClient(self)
+
+
+class ServedClient:
+    takes_template = True
+
+    def __init__(self, options: OpenAiSamplerOptions) -> None:
+        from omni_rl.clients.endpoint import Endpoint  # keeps the HTTP client out of start-up
+
+        self._options = options
+        self._endpoint = Endpoint(options, "sampler")
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        template: Mapping[str, Any] | None = None,
+    ) -> Message:
+        # A strict server refuses keys that it does not know, so only those in use are sent.
+        variables = {k: v for k, v in (template or {}).items() if k not in ("language", "tools")}
+        optional = {
+            "top_p": params.top_p < 1 and params.top_p,
+            "top_k": params.top_k,
+            "stop": params.stop,
+            "chat_template_kwargs": variables,
+        }
+        completion = await self._endpoint.complete(
+            lambda: {
+                "messages": [{"role": m.role, "content": self._content(m)} for m in messages],
+                "max_tokens": params.max_new_tokens,
+                "temperature": params.temperature,
+                "seed": params.seed % 2**31,
+                **{key: value for key, value in optional.items() if value},
+            }
+        )
+        text = (completion.text or "") + completion.stop * (completion.stop in params.stop)
+        return Message("assistant", (text,), truncated=completion.truncated)
+
+    async def close(self) -> None:
+        pass
+
+    def _content(self, message: Message) -> str | list[dict[str, Any]]:
+        return [self._part(part) for part in message.parts] if message.media else message.text
+
+    def _part(self, part: str | Media) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if part.kind != "audio":
+            raise BadRowError(f"it has {part.kind}, and sampler=openai sends only audio and text.")
+        return self._options.clip_part(part)

@@ -2,11 +2,14 @@ import asyncio
 import json
 import threading
 import time
+from collections import Counter
+from functools import partial
 from itertools import count
 
 import pytest
 
 from omni_rl import Media, Message, OmniError, Task, Trajectory
+from omni_rl.clients.service import Service
 from omni_rl.config import compose
 from omni_rl.engine.rollout.episodes import together
 from omni_rl.engine.rollout.rewards import RewardScorer
@@ -142,3 +145,21 @@ def test_a_rubric_may_be_a_file(server, tmp_path):
             JudgeOptions(base_url=server.url, rubric=rubric)
     with pytest.raises(OmniError, match="must be a folder"):
         JudgeOptions(base_url=server.url, cache=file).build()
+
+
+def test_a_shared_request_outlives_one_caller_and_its_verdict_is_remembered(server):
+    release = threading.Event()
+    server.respond = lambda body: release.wait(9) and "Score: 5"
+
+    async def run():
+        judge = Service("judge", JudgeOptions(base_url=server.url), None, judge=True)
+        ask = partial(judge.ask, "case", dict, Counter())
+        first, second = asyncio.create_task(ask()), asyncio.create_task(ask())
+        while not server.requests:
+            await asyncio.sleep(0.01)
+        first.cancel()
+        await asyncio.wait([first])
+        release.set()
+        return [await second, await ask()]
+
+    assert asyncio.run(run()) == ["Score: 5"] * 2 and len(server.requests) == 1

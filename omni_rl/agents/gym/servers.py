@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 import urllib.request
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import yaml
 
 from omni_rl.agents.gym.options import NemoGymOptions, secret_items
 from omni_rl.agents.gym.supervisor import KINDS
-from omni_rl.core.errors import BadRowError, UserError, did_you_mean
+from omni_rl.core.errors import BadRowError, UserError, did_you_mean, redacted
 from omni_rl.core.types import Task
 
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
@@ -35,7 +35,7 @@ class GymConfig:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.values = config
-        self.urls = {name: _url(server) for name, server in self._servers(*KINDS)}
+        self.urls = {n: f"http://{s.get('host')}:{s.get('port')}" for n, s in self._servers(*KINDS)}
         self._agents = dict(self._servers("responses_api_agents"))
 
     def agent_of(self, task: Task, default: str | None) -> str:
@@ -63,7 +63,7 @@ class GymConfig:
         )
 
     def redact(self, text: str) -> str:
-        return _redact(text, [value for _, value in secret_items(self.values)])
+        return redacted(text, [value for _, value in secret_items(self.values)])
 
     def _servers(self, *kinds: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for name, instance in self.values.items():
@@ -142,20 +142,10 @@ class Supervisor:
     def log_end(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         end = os.pread(self._log.fileno(), 8192, max(size - 8192, 0)).decode(errors="replace")
-        return "\n".join(line[:300] for line in _redact(end, self._secrets).splitlines()[-5:])
+        return "\n".join(line[:300] for line in redacted(end, self._secrets).splitlines()[-5:])
 
     def close(self) -> None:
         if not self.stopped:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process, self._log:
             pass
-
-
-def _redact(text: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "[key]") if len(secret) >= 8 else text  # shorter: a placeholder
-    return text
-
-
-def _url(server: Mapping[str, Any]) -> str:
-    return f"http://{server.get('host')}:{server.get('port')}"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from omni_rl.core.errors import OmniError, UserError, as_user_error
+from omni_rl.core.errors import OmniError, UserError, as_user_error, redacted
 from omni_rl.engine.options.tools import DoctorOptions
 from omni_rl.engine.storage.run_folder import package_versions
 
@@ -75,6 +75,6 @@ def _describe(options: DoctorOptions) -> Iterator[str]:
 def _redacted(text: str) -> str:
     """A library's error may quote a key, or the password in a proxy's address."""
     for name, value in os.environ.items():
-        if _SECRET.search(name) and len(value) >= 8:  # a shorter one may be an ordinary word
-            text = text.replace(value, f"[${name}]")
+        if _SECRET.search(name):
+            text = redacted(text, [value], f"${name}")
     return re.sub(r"(?<=://)[^/\s]+@", "[login]@", text)

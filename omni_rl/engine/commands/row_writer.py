@@ -12,11 +12,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
-
 from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
-from omni_rl.core.files import read_json, write_json
+from omni_rl.core.files import locked, read_json, write_json
 from omni_rl.core.types import Group, Task
 from omni_rl.engine.dataset.loader import skip_or_raise
 from omni_rl.engine.evaluate.replies import digest
@@ -57,9 +55,7 @@ class RowWriter:
         options = self._options
         try:
             self.to.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(f"{self._progress}.lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another command is writing {self.to}.") from None
+            lock = locked(Path(f"{self._progress}.lock"), f"Another command is writing {self.to}.")
         except OSError as error:
             raise UserError(f"{self.to} cannot be written: {error}") from None
         params = sampling_params(options.sampler, options.run.seed)
