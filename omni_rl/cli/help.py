@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from omni_rl.cli.layout import print_rows
-from omni_rl.cli.tools import TOOLS
+from omni_rl.cli.tools import TOOLS, print_rows
 from omni_rl.config.catalog import show_help, show_value
 from omni_rl.config.commands import COMMANDS
 from omni_rl.config.composition import Composition

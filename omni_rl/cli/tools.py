@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import shutil
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from omni_rl.cli.layout import print_rows
 from omni_rl.config.catalog import Choice, choices_of
 from omni_rl.config.presets import GROUPS, Presets
 from omni_rl.config.registry import OURS
 from omni_rl.config.words import split_words
 from omni_rl.core.errors import UserError, did_you_mean
+
+_WIDEST_LABEL = 38
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,19 @@ TOOLS = {
         list_choices,
     ),
 }
+
+
+def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:
+    """Two columns. A label too wide for its column takes a line of its own."""
+    if not rows:
+        return
+    column = 4 + max((len(label) for label, _ in rows if len(label) <= _WIDEST_LABEL), default=0)
+    width = max(shutil.get_terminal_size((120, 24)).columns - column - 1, 30)
+    print(f"{title}:")
+    for label, text in rows:
+        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        first = lines.pop(0) if lines and len(label) <= _WIDEST_LABEL else ""
+        print(f"  {label:<{column - 2}}{first}".rstrip())
+        for line in lines:
+            print(" " * column + line)
+    print()

@@ -7,10 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
-from omni_rl.cluster.calls import Ranks, WorkerError
+from omni_rl.cluster.calls import Ranks, Watchdog, WorkerError
 from omni_rl.cluster.child_process import ChildProcess, run_as_child
 from omni_rl.cluster.network import LOOPBACK, confine_to
-from omni_rl.cluster.watchdog import Watchdog
 
 _NAME = "The sampler's process"
 

@@ -8,8 +8,8 @@ import pytest
 from omni_rl import EpisodeError, Message, SamplingParams, Trajectory, UserError
 from omni_rl.agents.gym.data import GymOptions
 from omni_rl.agents.gym.options import NemoGymOptions
+from omni_rl.agents.gym.policy_server import read_messages
 from omni_rl.agents.gym.servers import Supervisor
-from omni_rl.agents.gym.wire import read_messages
 from omni_rl.config import compose
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan

@@ -15,13 +15,11 @@ import pytest
 import torch
 
 from omni_rl.backend import LearnerSetup
-from omni_rl.cluster.calls import StuckError, WorkerError, results
+from omni_rl.cluster.calls import StuckError, Watchdog, WorkerError, results
 from omni_rl.cluster.network import LOOPBACK
 from omni_rl.cluster.ray_node import RayNode
 from omni_rl.cluster.ray_options import RayClusterOptions
-from omni_rl.cluster.ray_placement import reserve
-from omni_rl.cluster.ray_ranks import RayRanks
-from omni_rl.cluster.watchdog import Watchdog
+from omni_rl.cluster.ray_ranks import RayRanks, reserve
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import OptimOptions
 from omni_rl.core.types import SamplingParams, turn_example

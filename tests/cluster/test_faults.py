@@ -13,13 +13,12 @@ import torch
 
 import omni_rl
 from omni_rl.cluster.buckets import WeightChannel
-from omni_rl.cluster.calls import StuckError, WorkerError, results
+from omni_rl.cluster.calls import StuckError, Watchdog, WorkerError, results
 from omni_rl.cluster.colocated import ColocatedWorkers
 from omni_rl.cluster.local import LocalClusterOptions, LocalWorkers
 from omni_rl.cluster.ray_actor import WorkerActor
-from omni_rl.cluster.ray_learner import RayLearner
+from omni_rl.cluster.ray_workers import RayLearner
 from omni_rl.cluster.remote_sampler import RemoteSampler
-from omni_rl.cluster.watchdog import Watchdog
 from omni_rl.cluster.worker import Worker
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError

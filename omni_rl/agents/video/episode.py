@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import base64
+import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_rl.agents.video.actions import read_action, score
 from omni_rl.agents.video.options import VideoAgentOptions
-from omni_rl.agents.video.show_files import ShowFiles
 from omni_rl.clients.service import Service
-from omni_rl.core.errors import BadRowError, EpisodeError, PromptTooLongError
+from omni_rl.core.errors import BadRowError, EpisodeError, PromptTooLongError, UserError
+from omni_rl.core.files import read_json
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.protocols import Policy
 from omni_rl.core.seeds import derive_seed
@@ -132,3 +133,75 @@ class VideoAgent:
 def _picture_part(file: Path) -> dict[str, Any]:
     data = base64.b64encode(file.read_bytes()).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}}
+
+
+class ShowFiles:
+    """A show's subtitles, frames and boxes, by clip."""
+
+    def __init__(self, options: VideoAgentOptions) -> None:
+        self._vision = options.vision
+        if not options.frames.is_dir():
+            raise UserError(f"env.frames={options.frames} is not a folder.")
+        # Look clip ids up in this listing, so that an id from a model never becomes a path.
+        self._folders = {path.name: path for path in options.frames.iterdir()}
+        self.subtitles: dict[str, str] = _by_clip(options.subtitles, "subtitles", str, "text")
+        self._boxes = _by_clip(options.boxes, "boxes", dict, "{...}") if options.boxes else {}
+
+    def clips(self, episode: str) -> list[str]:
+        if clips := sorted(clip for clip in self.subtitles if f"{clip}_".startswith(f"{episode}_")):
+            return clips
+        raise EpisodeError(f"env.subtitles has no clip whose id starts with {episode}_.")
+
+    def boxes(self, clip: str) -> str:
+        return json.dumps(self._boxes.get(clip, {}), ensure_ascii=False)
+
+    def frames(self, clip: str) -> list[Path]:
+        """Every `frame_step`-th frame, up to `last_frame` or the clip's end. A gap is an error."""
+        files = self._folders[clip].glob("*.jpg") if clip in self._folders else ()
+        numbered = {int(file.stem): file for file in files if file.stem.isdecimal()}
+        if not numbered:
+            raise EpisodeError(f"env.frames has no frames of {clip}.")
+        last = min(max(numbered), self._vision.last_frame)
+        wanted = range(1, max(last, 1) + 1, self._vision.frame_step)
+        if missing := [number for number in wanted if number not in numbered]:
+            raise EpisodeError(f"{self._folders[clip]} lacks {missing[0]:05d}.jpg.")
+        return [numbered[number] for number in wanted]
+
+
+def _by_clip(file: Path, option: str, kind: type, shown: str) -> dict[str, Any]:
+    content = read_json(file)
+    if not isinstance(content, dict) or not all(isinstance(v, kind) for v in content.values()):
+        raise UserError(f"env.{option}={file} must hold one JSON object of {{clip id: {shown}}}.")
+    return content
+
+
+@dataclass(frozen=True)
+class Action:
+    tag: str | None  # None if the reply holds no action
+    content: str
+    said: str  # the reply up to the action's end; what follows has no effect
+
+
+def read_action(reply: str) -> Action:
+    """With several tags, search beats request_grounding beats answer, wherever they appear."""
+    for tag in ("search", "request_grounding", "answer"):
+        if pair := _pair(tag, reply):
+            return Action(tag, pair[1].strip(), reply[: pair.end()])
+    # LongVideoAgent's prompts show this tag unclosed.
+    said, tag, _ = reply.partition("<request_grounding>")
+    return Action("request_grounding" if tag else None, "", said + tag)
+
+
+def score(actions: Sequence[Action], label: str) -> dict[str, float]:
+    """Reward terms, from the policy's text only. Correct: the first answer has `label`'s number."""
+    answer = next(filter(None, (_pair("answer", action.said) for action in actions)), None)
+    given, gold = (re.findall(r"\d+", text)[:1] for text in (answer[1] if answer else "", label))
+    return {
+        "reasoning": 0.2 * any(_pair("reasoning", action.said) for action in actions),
+        "answered": 0.2 * (answer is not None),
+        "correct": float(bool(gold) and given == gold),
+    }
+
+
+def _pair(tag: str, text: str) -> re.Match[str] | None:
+    return re.search(f"<{tag}>(.*?)</{tag}>", text, re.DOTALL)

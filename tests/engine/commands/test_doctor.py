@@ -9,7 +9,7 @@ import torch
 from omni_rl.cli.main import main
 from omni_rl.cluster.local import LocalClusterOptions, LocalWorkers
 from omni_rl.config import compose
-from omni_rl.engine.commands.doctor_stages import Stages
+from omni_rl.engine.commands.doctor import Stages
 from omni_rl.learners.torch_learner import TorchLearner
 
 STAGES = [
