@@ -46,6 +46,10 @@ class Media:
     silenced: bool = False  # play zeros of the same length in place of the sound
     sound: bool = False  # a video that brings its sound track, if it has one
 
+    def __post_init__(self) -> None:
+        if isinstance(self.source, str):
+            object.__setattr__(self, "source", Path(self.source).expanduser().absolute())
+
     @property
     def audible(self) -> bool:
         return self.kind == "audio" or self.sound

@@ -80,3 +80,9 @@ def test_a_long_clip_is_refused_from_its_header(tmp_path):
     path.write_bytes(path.read_bytes()[:200])  # decoding this would fail in another way
     with pytest.raises(BadRowError, match=r"lasts 20.00 s, more than data.max_clip_seconds=5"):
         load_audio(Media(path), max_seconds=5)
+
+
+def test_a_path_may_be_given_as_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Media("a.wav") == Media(write_clip(tmp_path / "a.wav"))
+    assert len(load_audio(Media("a.wav"))) == 1600
