@@ -23,8 +23,9 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.signals import on_main_thread
 from omni_rl.models.base import Model
 
-_RELEASE_SECONDS = 15  # Ray returns before a killed actor has exited and freed its GPU memory
 log = logging.getLogger(__name__)
+
+_RELEASE_SECONDS = 15  # Ray returns before a killed actor has exited and freed its GPU memory
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import read_json, write_atomically
+from omni_rl.core.files import read_json, write_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 COMMITS_FILE = "hub_commits.json"  # in a run's folder
@@ -35,7 +34,7 @@ def read_commits(run: Path) -> dict[str, str]:
 def record_commits(run: Path, commits: Mapping[str, str]) -> None:
     if commits != read_commits(run):
         run.mkdir(parents=True, exist_ok=True)
-        write_atomically(run / COMMITS_FILE, json.dumps(commits, indent=1))
+        write_json(run / COMMITS_FILE, commits)
 
 
 def locate(

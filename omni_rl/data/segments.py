@@ -143,14 +143,11 @@ def own_segment(clip: Media, fields: Mapping[str, Any], cuts_to_duration: bool =
     if not names or clip.kind == "image":
         return clip
     row = Row({name: fields[name] for name in times}, "", ())
+    is_cut = clip.start or clip.end is not None
     if names.keys() == {"duration"} and not cuts_to_duration:
-        is_cut = clip.start or clip.end is not None
-        return (
-            clip
-            if is_cut
-            else TimeColumns(duration=names["duration"], advice="").segment(clip, row)
-        )
-    if clip.start or clip.end is not None:
+        length = TimeColumns(duration=names["duration"], advice="")
+        return clip if is_cut else length.segment(clip, row)
+    if is_cut:
         raise BadRowError(f"{clip} has two time ranges. Keep one.")
     columns = TimeColumns(names.get("start", "offset"), names.get("end"), names.get("duration"), "")
     return columns.segment(clip, row)

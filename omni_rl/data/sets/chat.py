@@ -41,6 +41,22 @@ class ChatColumns(ConversationColumns):
     """The options that the messages offer, for the official scoring rule."""
 
 
+def _of_source(name: str, default: Any) -> Any:
+    """A property that gives the attribute `name` of the `data` choice that judges the rows."""
+
+    def get(data: ChatOptions) -> Any:
+        if not (source := data.source_name):
+            return default
+        if (options := installed_set(source)) is None:
+            raise UserError(
+                f"{data.path} is to be scored as data={source}, which is not installed. Install "
+                "it, or set data.scored_as=chat."
+            )
+        return getattr(options.model_construct(), name, default)
+
+    return property(get)
+
+
 class ChatOptions(ConversationOptions):
     """Message rows as TRL, ms-swift, LlamaFactory, verl and NeMo write them."""
 
@@ -63,6 +79,12 @@ class ChatOptions(ConversationOptions):
         "options": mcq.USUAL_COLUMNS["options"],
     }
 
+    headline_rule = _of_source("headline_rule", DataOptions.headline_rule)
+    prediction_key = _of_source("prediction_key", DataOptions.prediction_key)
+    own_rule = _of_source("own_rule", "exact_alnum")
+    breakdowns = _of_source("breakdowns", ())
+    official_verdict = _of_source("official_verdict", is_correct_official)
+
     @property
     def trains_every_turn(self) -> bool:
         return self.turns == "all"
@@ -70,36 +92,6 @@ class ChatOptions(ConversationOptions):
     @property
     def source_name(self) -> str | None:
         return scored_as(self.scored_as, self.path)
-
-    @property
-    def headline_rule(self) -> Any:  # type: ignore[override]
-        return self._from_source("headline_rule", DataOptions.headline_rule)
-
-    @property
-    def prediction_key(self) -> Any:  # type: ignore[override]
-        return self._from_source("prediction_key", DataOptions.prediction_key)
-
-    @property
-    def own_rule(self) -> Any:
-        return self._from_source("own_rule", "exact_alnum")
-
-    @property
-    def breakdowns(self) -> Any:
-        return self._from_source("breakdowns", ())
-
-    @property
-    def official_verdict(self) -> Any:
-        return self._from_source("official_verdict", is_correct_official)
-
-    def _from_source(self, name: str, default: Any) -> Any:
-        if not (source := self.source_name):
-            return default
-        if (options := installed_set(source)) is None:
-            raise UserError(
-                f"{self.path} is to be scored as data={source}, which is not installed. Install "
-                "it, or set data.scored_as=chat."
-            )
-        return getattr(options.model_construct(), name, default)
 
     def row_parser(self, table: Table) -> RowParser:
         found = self.find_columns(table)
