@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from omni_rl.config.catalog import Choice, choices_of
 from omni_rl.config.presets import GROUPS, Presets
-from omni_rl.config.registry import OURS
 from omni_rl.config.words import split_words
 from omni_rl.core.errors import UserError, did_you_mean
+from omni_rl.core.plugins import OURS
 
 _WIDEST_LABEL = 38
 

@@ -12,10 +12,11 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from omni_rl.config.presets import Presets
-from omni_rl.config.registry import OURS, entry_points, load_plugin, package_of, plugins
+from omni_rl.config.registry import load_plugin, plugins
 from omni_rl.config.schema import Option
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import PluginOptions
+from omni_rl.core.plugins import OURS, entry_points, package_of
 
 
 @dataclass(frozen=True)

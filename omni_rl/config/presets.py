@@ -21,10 +21,11 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from omni_rl.config.registry import BASES, OURS, entry_points, package_of, plugin_names
+from omni_rl.config.registry import BASES, plugin_names
 from omni_rl.config.reward_files import is_file_choice, short_name
 from omni_rl.config.schema import Key, flatten
 from omni_rl.core.errors import UserError, did_you_mean
+from omni_rl.core.plugins import OURS, entry_points, package_of
 
 Choices: TypeAlias = Mapping[str, tuple[str, ...]]  # by group; one name, except in a list
 GROUPS = (*BASES, "recipe")

@@ -9,10 +9,11 @@ from pathlib import Path
 from omni_rl.config.catalog import choices_of, show_help, show_value
 from omni_rl.config.commands import COMMANDS
 from omni_rl.config.presets import BUILT_IN, GROUPS, LIST_GROUPS, Presets
-from omni_rl.config.registry import BASES, OURS
+from omni_rl.config.registry import BASES
 from omni_rl.config.schema import Option, options_of
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import write_atomically
+from omni_rl.core.plugins import OURS
 
 MARKER = "<!-- Generated from here on by `python -m omni_rl.config.reference`. -->"
 

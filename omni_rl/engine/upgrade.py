@@ -26,11 +26,6 @@ SAMPLED_WEIGHTS = "sampled weights"  # in a checkpoint's `inputs`; see `sampled_
 
 # The keys that an earlier release had and this one lacks, and what to do about each.
 REMOVED_KEYS = {"sampler.activation_cache_gb": "The activation cache is gone. Leave the key out."}
-# Likewise, the attributes that a plugin's options class could set.
-REMOVED_ATTRIBUTES = {
-    "asks_at_once": "The activation cache is gone. Delete `asks_at_once`.",
-    "source": "In an algorithm or a loss, rename `source` to `trains_on`.",
-}
 
 Section = dict[str, Any]  # one part's stored options
 

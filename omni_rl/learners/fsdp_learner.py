@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,12 +15,13 @@ from omni_rl.core.objective import StepResult
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
 from omni_rl.learners import torch_checkpoints as checkpoints
-from omni_rl.learners.micro_batches import LossAccumulator, Totals, step_result
+from omni_rl.learners.micro_batches import LossAccumulator
 from omni_rl.learners.offload import Offload
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.plan import Pass, plan_passes
 from omni_rl.learners.rank_results import gather_logprobs, pass_logprobs, pass_loss, sum_over_ranks
 from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part
+from omni_rl.learners.torch_learner import network_of
 from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import pack
 from omni_rl.models.forward.skeleton import skeleton
@@ -36,12 +36,7 @@ class FsdpLearner:
         mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
         stored = model.files.main_dtype(model.name_prefix)
         network = skeleton(model, stored)
-        if options.lora.rank:
-            from omni_rl.models.forward.lora import add_adapters
-
-            add_adapters(network, options.lora, setup.seed)
-        if options.activation_checkpointing:
-            network.checkpoint_activations()
+        network.prepare_training(options.lora, setup.seed, options.activation_checkpointing)
         self._policy = ShardedNetwork(network, mesh)
         self._trained = {name: p for name, p in self._policy.shards.items() if p.requires_grad}
         self._optimizer = MasterOptimizer(self._trained, torch.float32, setup.optim)
@@ -54,7 +49,11 @@ class FsdpLearner:
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
         self.wake()
         local: dict[int, Floats] = {}
-        with self._network_of(which) as network:
+        with network_of(which, self._policy, self._reference, self._options.lora) as network:
+            # peft freezes adapters that are off, but FSDP records requires_grad for good on its
+            # first forward pass, which may be this one.
+            for parameter in self._trained.values():
+                parameter.requires_grad_(True)
             for current in self._own_passes(examples):
                 scores = self._score(network, current, replay=which == "policy")
                 local |= pass_logprobs(current, scores)
@@ -63,12 +62,11 @@ class FsdpLearner:
 
     def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
         self.wake()
-        totals = Totals.of(examples, loss)
-        accumulator = LossAccumulator(loss, totals)
+        accumulator = LossAccumulator(examples, loss)
         for current in self._own_passes(examples):
             scores = self._score(self._policy, current, "entropy" in loss.needs)
             pass_loss(accumulator, current, scores).backward()
-        return step_result(sum_over_ranks(accumulator.sums), totals, self._optimizer.step(lr))
+        return accumulator.result(sum_over_ranks(accumulator.sums), self._optimizer.step(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         self.wake()
@@ -131,21 +129,3 @@ class FsdpLearner:
     def _gathered(self, name: str) -> Iterator[tuple[str, Tensor]]:
         whole = self._policy.shards[name].detach().to(self._model.dtype).full_tensor()
         return file_views(self._model, name, whole)
-
-    @contextmanager
-    def _network_of(self, which: Which) -> Iterator[ShardedNetwork]:
-        if which == "policy":
-            yield self._policy
-        elif self._options.lora.rank:
-            from omni_rl.models.forward.lora import adapters_off
-
-            with adapters_off(self._policy.network):
-                # peft has just frozen the adapters, but FSDP records requires_grad for good on its
-                # first forward pass, which may be this one.
-                for parameter in self._trained.values():
-                    parameter.requires_grad_(True)
-                yield self._policy
-        elif self._reference is not None:
-            yield self._reference
-        else:
-            raise ValueError("This learner was built without a reference model.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -79,25 +78,14 @@ def per_example(examples: Sequence[Example], logprobs: Tensor) -> list[Floats]:
 _LOSS, _GAP = "/loss", "/gap"  # the slash keeps them apart from a loss's own named sums
 
 
-@dataclass(frozen=True)
-class Totals:
-    """The counts of a whole optimizer batch, over all ranks."""
-
-    denominator: int
-    targets: int
-
-    @classmethod
-    def of(cls, examples: Sequence[Example], loss: Loss) -> Totals:
-        return cls(
-            count_denominator(examples, loss.denominator), count_denominator(examples, "tokens")
-        )
-
-
 class LossAccumulator:
     """`sums` stay on the device until the update is over, and can be added across ranks."""
 
-    def __init__(self, loss: Loss, totals: Totals) -> None:
-        self._loss, self._totals = loss, totals
+    def __init__(self, examples: Sequence[Example], loss: Loss) -> None:
+        """`examples` are the whole optimizer batch, over all ranks."""
+        self._loss = loss
+        self._denominator = count_denominator(examples, loss.denominator)
+        self._targets = count_denominator(examples, "tokens")
         self.sums: dict[str, Tensor] = {}
 
     def add(self, examples: Sequence[Example], scores: TargetLogprobs) -> Tensor:
@@ -109,10 +97,9 @@ class LossAccumulator:
             sums[_GAP] = (batch.old_logprobs - batch.sampler_logprobs).abs().sum()
         for name, value in sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value.detach().double()
-        return output.total / self._totals.denominator
+        return output.total / self._denominator
 
-
-def step_result(sums: Mapping[str, Tensor | float], totals: Totals, grad_norm: float) -> StepResult:
-    means = {name: float(value) / totals.denominator for name, value in sums.items()}
-    gap = float(sums[_GAP]) / totals.targets if means.pop(_GAP, None) is not None else None
-    return StepResult(means.pop(_LOSS), grad_norm, means, gap)
+    def result(self, sums: Mapping[str, Tensor | float], grad_norm: float) -> StepResult:
+        means = {name: float(value) / self._denominator for name, value in sums.items()}
+        gap = float(sums[_GAP]) / self._targets if means.pop(_GAP, None) is not None else None
+        return StepResult(means.pop(_LOSS), grad_norm, means, gap)

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_rl.backend import LearnerOptions, LearnerSetup
 from omni_rl.core.objective import StepResult
+from omni_rl.core.options import LoraOptions
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
-from omni_rl.learners.micro_batches import (
-    LossAccumulator,
-    Totals,
-    micro_batches,
-    per_example,
-    step_result,
-)
+from omni_rl.learners.micro_batches import LossAccumulator, micro_batches, per_example
 from omni_rl.learners.offload import Offload, changing_and_frozen
 from omni_rl.learners.optimizer import MasterOptimizer
 from omni_rl.learners.torch_checkpoints import saved_state, saved_weights
@@ -30,18 +26,15 @@ from omni_rl.models.weights.merging import is_adapter, merged
 from omni_rl.models.weights.tensor_files import write_tensors
 from omni_rl.models.weights.weight_names import file_views
 
+Module = TypeVar("Module", bound=nn.Module)
+
 
 class TorchLearner:
     def __init__(self, options: LearnerOptions, setup: LearnerSetup) -> None:
         self._options = options
         self._model = model = setup.model
         self.network = network = model.network(model.load_module())
-        if options.lora.rank:
-            from omni_rl.models.forward.lora import add_adapters
-
-            add_adapters(network, options.lora, setup.seed)
-        if options.activation_checkpointing:
-            network.checkpoint_activations()
+        network.prepare_training(options.lora, setup.seed, options.activation_checkpointing)
         network.to(model.device)
         trained = {n: p for n, p in network.module.named_parameters() if p.requires_grad}
         self._optimizer = MasterOptimizer(trained, model.dtype, setup.optim)
@@ -59,7 +52,7 @@ class TorchLearner:
     def logprobs(self, examples: Sequence[Example], which: Which = "policy") -> list[Floats]:
         self.wake()
         results: dict[int, Floats] = {}
-        with self._network_of(which) as network:
+        with network_of(which, self.network, self._reference, self._options.lora) as network:
             for indices in self._micro_batches(examples):
                 batch = [examples[index] for index in indices]
                 scores = network(pack(self._model, batch, network.device, replay=which == "policy"))
@@ -68,13 +61,12 @@ class TorchLearner:
 
     def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
         self.wake()
-        totals = Totals.of(examples, loss)
-        accumulator = LossAccumulator(loss, totals)
+        accumulator = LossAccumulator(examples, loss)
         for indices in self._micro_batches(examples):
             batch = [examples[index] for index in indices]
             packed = pack(self._model, batch, self.network.device)
             accumulator.add(batch, self.network(packed, "entropy" in loss.needs)).backward()
-        return step_result(accumulator.sums, totals, self._optimizer.step(lr))
+        return accumulator.result(accumulator.sums, self._optimizer.step(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         self.wake()
@@ -115,16 +107,19 @@ class TorchLearner:
         for name, master in self._optimizer.masters.items():
             yield from file_views(self._model, name, master.detach())
 
-    @contextmanager
-    def _network_of(self, which: Which) -> Iterator[Network]:
-        if which == "policy":
-            yield self.network
-        elif self._options.lora.rank:
-            from omni_rl.models.forward.lora import adapters_off
 
-            with adapters_off(self.network):
-                yield self.network
-        elif self._reference is not None:
-            yield self._reference
-        else:
-            raise ValueError("This learner was built without a reference model.")
+@contextmanager
+def network_of(
+    which: Which, policy: Module, reference: Module | None, lora: LoraOptions
+) -> Iterator[Module]:
+    if which == "policy":
+        yield policy
+    elif lora.rank:
+        from omni_rl.models.forward.lora import adapters_off
+
+        with adapters_off(policy):
+            yield policy
+    elif reference is not None:
+        yield reference
+    else:
+        raise ValueError("This learner was built without a reference model.")

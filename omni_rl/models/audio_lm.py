@@ -43,7 +43,6 @@ class AudioLM(Model):
 
     backends: frozenset[str] | None = frozenset({"torch"})
     markers: tuple[str, ...] = ()  # the tokens around a clip
-    frames_per_token = 2  # the tower's frames, of 20 ms, that make one audio token
 
     def __init__(self, options: ModelOptions, folder: Path) -> None:
         # transformers would fill in a missing half with its default sizes.

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.hub import locate
-from omni_rl.core.types import Floats, Media, MediaSpan, Message, Prompt
+from omni_rl.core.types import SAMPLE_RATE, Floats, Media, MediaSpan, Message, Prompt, Waveform
 from omni_rl.media.pictures import Pixels
 from omni_rl.models.chat import ChatFormat
 from omni_rl.models.forward.attention import ATTENTION_NAME
@@ -100,6 +100,7 @@ class Model(ABC):
     # The `learner` and `sampler` choices that can run the family. None leaves it to each of them.
     backends: frozenset[str] | None = None
     encoder_frames = 0  # encoder states per clip, in a model with cross-attention
+    frames_per_token = 2  # the audio tower's frames, of 20 ms, that make one audio token
     max_clips: int | None = None  # in a conversation; None for any number
     # The longest reply under the export's own settings, if it has any. Validation then takes it.
     reply_limit: int | None = None
@@ -134,6 +135,18 @@ class Model(ABC):
     @property
     def network_config(self) -> Any:
         return self.config
+
+    @property
+    def tower_config(self) -> Any:
+        """That of an audio tower whose output takes the place of tokens, or None."""
+        return getattr(self.network_config, "audio_config", None)
+
+    def audio_tokens(self, samples: int) -> int:
+        """What a clip adds to a prompt. By default, at the rate of a one-second clip."""
+        if "audio" not in self.placeholders or self.encoder_frames:
+            return 0
+        second = Media(Waveform(np.zeros(SAMPLE_RATE, dtype=np.float32), SAMPLE_RATE))
+        return len(self.prepare(second).ids) * samples // SAMPLE_RATE
 
     def prompt_format(self) -> PromptFormat:
         """Makes `self.chat`. Only `options`, `folder` and `config` are set by then."""

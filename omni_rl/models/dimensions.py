@@ -8,10 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from omni_rl.core.types import SAMPLE_RATE
-from omni_rl.models.audio_lm import AudioLM
 from omni_rl.models.base import Model
-from omni_rl.models.families.omni import Omni
 from omni_rl.models.options import AudioWidths, DecoderWidths, ModelSize
 
 # Decoders made of RMS norms, rotary grouped-query attention and SwiGLU, and of nothing else.
@@ -111,12 +108,6 @@ def model_size(model: Model) -> ModelSize:
     )
 
 
-def audio_tokens(model: Model, seconds: float) -> int:
-    """The tokens that a clip adds to a prompt, where the family's rate is known."""
-    samples = round(seconds * SAMPLE_RATE)
-    return model.audio_tokens(samples) if isinstance(model, Omni | AudioLM) else 0
-
-
 def _linear_widths(roots: Iterable[nn.Module]) -> int:
     layers = [layer for root in roots for layer in root.modules() if isinstance(layer, nn.Linear)]
     return sum(layer.in_features + layer.out_features for layer in layers)
@@ -143,9 +134,8 @@ def _decoder_widths(model: Model, linears: int) -> DecoderWidths:
 
 
 def _audio_widths(model: Model, linears: int) -> AudioWidths:
-    if not isinstance(model, Omni | AudioLM):
+    if (config := model.tower_config) is None:
         return AudioWidths(linears=linears)
-    config = model.network_config.audio_config
     width = getattr(config, "d_model", 0) or config.hidden_size
     mlp = getattr(config, "encoder_ffn_dim", 0) or config.intermediate_size
     # Each convolution's output is saved before and after its GELU.
@@ -153,7 +143,7 @@ def _audio_widths(model: Model, linears: int) -> AudioWidths:
         # Qwen3's three halve time and frequency, from eight mel frames to the token's one.
         frames, stem = 1, 2 * channels * config.num_mel_bins * (4 / 2 + 2 / 4 + 1 / 8)
     else:  # Whisper's two halve the mel frames, which are pooled after the last layer
-        frames = model.frames_per_token if isinstance(model, AudioLM) else 2
+        frames = model.frames_per_token
         stem = 2 * width * (2 * frames + frames)
     # Two norms' inputs and outputs, queries, keys, values, attention's output and its copy.
     saved = 9 * width + 2 * mlp

@@ -15,6 +15,7 @@ from omni_rl.core.files import cache_folder, read_json
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.hub import locate
 from omni_rl.core.options import PluginOptions
+from omni_rl.core.plugins import loading, subclass_of, winners
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -185,10 +186,14 @@ def open_model(options: ModelOptions, folder: Path) -> Model:
     """The family that the folder's config.json names, or else a plain causal LM."""
     model_type = _model_type(options, folder)
 
-    from omni_rl.models.families import find_family
+    from omni_rl.models.base import Model
     from omni_rl.models.families.causal_lm import CausalLM
 
-    return (find_family(model_type) or CausalLM)(options, folder)
+    family = CausalLM
+    if entries := winners("family").get(model_type):
+        with loading(f"The model family {model_type}", entries) as plugin:
+            family = subclass_of(Model, plugin)
+    return family(options, folder)
 
 
 def model_folder(options: ModelOptions) -> Path:

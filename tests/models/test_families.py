@@ -56,7 +56,7 @@ def test_two_from_outside_are_both_named(tiny, install):
     ("target", "cause"),
     [
         ("no_such_module:Family", "ModuleNotFoundError"),
-        ("json:loads", "must be a subclass of omni_rl.models.base.Model"),
+        ("json:loads", "must be a subclass of Model, from omni_rl.models.base"),
         ("acme_families:Unfinished", "must define network_class"),
     ],
 )

@@ -12,8 +12,9 @@ import omni_rl.testing
 from omni_rl.cli.tools import TOOLS
 from omni_rl.config.commands import COMMANDS
 from omni_rl.config.presets import BUILT_IN
-from omni_rl.config.registry import BASES, entry_points, load_plugin, package_of
+from omni_rl.config.registry import BASES, load_plugin
 from omni_rl.config.schema import known_options, options_of
+from omni_rl.core.plugins import entry_points, package_of
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")

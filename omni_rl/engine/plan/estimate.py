@@ -13,6 +13,7 @@ from omni_rl.backend import (
     LocalSamplerOptions,
     RankedSamplerOptions,
 )
+from omni_rl.core.types import SAMPLE_RATE
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.learners.memory import trained_parameters
 from omni_rl.models.options import ModelSize, Workload
@@ -32,8 +33,6 @@ _PINNED_ROUNDING = 1.5  # vLLM pins each tensor apart, and torch rounds each up 
 
 def workload(options: TrainOptions, model: Model) -> Workload:
     """A step in which every prompt and every reply is as long as the options allow."""
-    from omni_rl.models.dimensions import audio_tokens
-
     algo, data, is_paired = options.algo, options.data, options.algo.trains_on == "pairs"
     context = model.context_length
     assert isinstance(options.sampler, LocalSamplerOptions)
@@ -48,7 +47,7 @@ def workload(options: TrainOptions, model: Model) -> Workload:
         group_size=2 if is_paired else algo.episodes_per_prompt,
         inseparable=2 if is_paired else 1,
         prompt_tokens=prompt + model.encoder_frames,
-        audio_tokens=min(prompt, audio_tokens(model, data.max_clip_seconds)),
+        audio_tokens=min(prompt, model.audio_tokens(round(data.max_clip_seconds * SAMPLE_RATE))),
         reply_tokens=min(options.sampler.max_new_tokens, context - prompt),
     )
 

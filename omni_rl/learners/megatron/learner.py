@@ -28,7 +28,7 @@ from omni_rl.learners.megatron.optimizer import StageOptimizer
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
 from omni_rl.learners.megatron.stage import Stage
 from omni_rl.learners.megatron.transfer import WeightStream, fill_frozen
-from omni_rl.learners.micro_batches import LossAccumulator, Totals, step_result
+from omni_rl.learners.micro_batches import LossAccumulator
 from omni_rl.learners.offload import Offload, changing_and_frozen
 from omni_rl.learners.plan import Pass, plan_passes
 from omni_rl.learners.rank_results import (
@@ -81,13 +81,12 @@ class MegatronLearner:
 
     def train_step(self, examples: Sequence[Example], loss: Loss, lr: float) -> StepResult:
         self.wake()
-        totals = Totals.of(examples, loss)
-        accumulator = LossAccumulator(loss, totals)
+        accumulator = LossAccumulator(examples, loss)
         self._optimizer.begin()
         finish = partial(pass_loss, accumulator)
         self._run(self._optimizer.wrapped, examples, finish, "entropy" in loss.needs)
         sums = sum_over_ranks(accumulator.sums if self._reports else {})
-        return step_result(sums, totals, self._optimizer.step(lr))
+        return accumulator.result(sums, self._optimizer.step(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         self.wake()

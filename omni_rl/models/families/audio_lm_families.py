@@ -17,7 +17,7 @@ from omni_rl.core.types import SAMPLE_RATE, Floats
 from omni_rl.models.audio_lm import AudioLM
 from omni_rl.models.chat import ChatFormat
 from omni_rl.models.families.qwen3_asr_format import Qwen3AsrFormat
-from omni_rl.models.forward.audio_attention import batch_windows
+from omni_rl.models.forward.fused import batch_windows
 from omni_rl.models.prompt_format import load_tokenizer
 
 _WITH_VLLM = frozenset({"torch", "vllm"})

@@ -19,8 +19,7 @@ from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import sound_track
 from omni_rl.models.base import Encoded, Model, Prepared
 from omni_rl.models.families.vision import Patcher
-from omni_rl.models.forward.audio_attention import batch_windows
-from omni_rl.models.forward.norms import fuse_norms
+from omni_rl.models.forward.fused import batch_windows, fuse_norms
 from omni_rl.models.options import ModelOptions
 
 HOP = 160  # samples per mel frame

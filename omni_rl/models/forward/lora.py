@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.options import LoraOptions
-from omni_rl.models.forward.network import Network
+from omni_rl.models.base import Model
 
 
-def add_adapters(network: Network, options: LoraOptions, seed: int) -> None:
+def add_adapters(model: Model, module: Any, options: LoraOptions, seed: int) -> None:
     """Adapt the linear layers and freeze all else. Fused experts and routers get no adapter."""
-    model, module = network.model, network.module
     parts = model.parts(module)
     roots = [model.decoder(module)]
     if options.audio:
@@ -56,7 +55,7 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
 
 
 @contextmanager
-def adapters_off(network: Network) -> Iterator[None]:
+def adapters_off(network: nn.Module) -> Iterator[None]:
     """Inside the block, the network is the base model."""
     layers = [layer for layer in network.modules() if isinstance(layer, LoraLayer)]
     for layer in layers:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni_rl.core.errors import UserError
+from omni_rl.core.options import LoraOptions
 from omni_rl.core.types import Media, MediaSpan
 from omni_rl.models.base import Encoded, Model
 from omni_rl.models.forward.attention import AttentionLayout
@@ -62,6 +63,14 @@ class Network(nn.Module):
         """Cast the parameters alone: rotary frequencies must stay in fp32."""
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
+
+    def prepare_training(self, lora: LoraOptions, seed: int, checkpointing: bool) -> None:
+        if lora.rank:
+            from omni_rl.models.forward.lora import add_adapters  # peft is slow to import
+
+            add_adapters(self.model, self.module, lora, seed)
+        if checkpointing:
+            self.checkpoint_activations()
 
     def checkpoint_activations(self) -> None:
         for layer in self.modules():

@@ -16,7 +16,7 @@ from omni_rl.core.types import SAMPLE_RATE, Example, Message, Prompt, SamplingPa
 from omni_rl.engine.plan.estimate import Estimate, workload
 from omni_rl.learners import plan, torch_learner
 from omni_rl.learners.micro_batches import micro_batches
-from omni_rl.models.dimensions import audio_tokens, model_size
+from omni_rl.models.dimensions import model_size
 from omni_rl.samplers.generation import Generation
 from omni_rl.testing.cases import clip
 from tests.support.rehearsal import stand_ins
@@ -129,7 +129,7 @@ def _sample(sampler, model, load, meter, result):
 
 def _prompts(model, load, count):
     tokens = min(load.audio_tokens, load.prompt_tokens - _TEMPLATE_TOKENS)
-    seconds = int(100 * SAMPLE_RATE * tokens / audio_tokens(model, 100)) / SAMPLE_RATE
+    seconds = int(100 * SAMPLE_RATE * tokens / model.audio_tokens(100 * SAMPLE_RATE)) / SAMPLE_RATE
     prompts = [model.render([Message("user", (clip(seconds, n),))]) for n in range(count)]
     return [prompt + Prompt((0,) * (load.prompt_tokens - len(prompt))) for prompt in prompts]
 

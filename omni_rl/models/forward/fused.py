@@ -1,11 +1,8 @@
-"""The audio towers' attention, with one kernel call for all the windows of one length.
-
-transformers makes a call for each window, and waits for the GPU in every layer to learn their
-lengths.
-"""
+"""Forward passes that give what transformers' do, with fewer kernel calls and waits for the GPU."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,6 +13,7 @@ from torch import Tensor
 
 
 def batch_windows(tower: Any) -> None:
+    """One attention call for all the audio windows of one length, where each would have its own."""
     for layer in tower.layers:
         layer.self_attn.forward = partial(_attend, layer.self_attn)
 
@@ -48,3 +46,20 @@ def _attend(module: Any, hidden_states: Tensor, cu_seqlens: Tensor, **others: An
         output = F.scaled_dot_product_attention(q, k, v, scale=module.scaling)
         outputs.append(output.transpose(1, 2).flatten(0, 1).flatten(1))
     return module.out_proj(torch.cat(outputs).index_select(0, windows.inverse))
+
+
+def fuse_norms(decoder: Any) -> None:
+    """Qwen's RMS norm in two kernels instead of eight, whose number is what bounds decoding.
+
+    Only for decoding: the policy and the reference must round alike, with gradients or not.
+    """
+    for norm in decoder.modules():
+        if type(norm).__name__.endswith("RMSNorm"):
+            norm.forward = partial(_normalize, norm, norm.forward)
+
+
+def _normalize(norm: Any, stock: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    if not torch.is_inference_mode_enabled():
+        return stock(states)
+    # The weight is applied apart, since transformers rounds to bf16 before it.
+    return norm.weight * F.rms_norm(states, states.shape[-1:], eps=norm.variance_epsilon)
