@@ -53,8 +53,8 @@ def main(folder: Path) -> None:
     common += ["data=chat", f"data.path={folder}/train.jsonl", f"data.system={SYSTEM}"]
     common += [f"data.validation_path={folder}/dev.jsonl", "sampler.max_new_tokens=1"]
     load = AutoModelForCausalLM.from_pretrained
-    print("| Run | Validation loss | Export | With `dtype=bfloat16` | Adapter |")
-    print("|---|---|---|---|---|")
+    print("| Run | Validation loss | Export | With `dtype=bfloat16` | Adapter, fp32 | bf16 |")
+    print("|---|---|---|---|---|---|")
     for number, (name, words) in enumerate(RUNS.items()):
         run = omni_rl.train(*common, *words, f"run.dir={folder}/{number}")
         before = json.loads((run.dir / "start.json").read_text())["val/loss"]
@@ -63,7 +63,8 @@ def main(folder: Path) -> None:
         halved = omni_rl.export(last, f"to={run.dir}/halved", "dtype=bfloat16")
         losses = [loss(load(run.model)), loss(load(halved))]
         if (adapter := run.dir / "adapter").is_dir():
-            losses.append(loss(PeftModel.from_pretrained(load(BASE), adapter)))
+            for dtype in (torch.float32, torch.bfloat16):
+                losses.append(loss(PeftModel.from_pretrained(load(BASE, dtype=dtype), adapter)))
         kept = " | ".join(f"{(before - each) / (before - after):.0%}" for each in losses)
         print(f"| {name} | {before:.3f} to {after:.3f} | {kept} |", flush=True)
 

@@ -10,6 +10,7 @@ import omni_rl
 from omni_rl import LearnerSetup, OptimOptions
 from omni_rl.core.options import LoraOptions
 from omni_rl.learners.options import TorchLearnerOptions
+from omni_rl.models.forward.lora import adapters_off
 from omni_rl.models.options import AutoModelOptions
 from omni_rl.models.weights import exporting
 from omni_rl.models.weights.merging import dithered, with_adapter
@@ -65,6 +66,25 @@ def test_the_sampler_is_sent_a_small_adapter(base):
     exact = {name: with_adapter(name, tensors[name], tensors, options.lora) for name in sent}
     assert share_kept(tensors, exact, sent) == pytest.approx(1, abs=0.05)
     assert share_kept(tensors, exact, {n: t.bfloat16() for n, t in exact.items()}) < 0.6
+
+
+@pytest.mark.parametrize("name", ["q_proj", "o_proj"], ids=["with a bias", "without"])
+def test_a_small_adapter_shows_in_a_bf16_forward_pass(base, name):
+    model = AutoModelOptions(path=str(base), dtype="bfloat16").build()
+    options = TorchLearnerOptions(lora=LoraOptions(rank=4))
+    network = options.build(LearnerSetup(model, OptimOptions(), False, 0)).network
+    layer = getattr(model.decoder(network.module).layers[0].self_attn, name).requires_grad_(False)
+    random = torch.Generator().manual_seed(0)
+    inputs = torch.randn(20_000, layer.in_features, generator=random).bfloat16()
+    with adapters_off(network):
+        before = layer(inputs).detach()
+    assert torch.equal(layer(inputs), before)
+    down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
+    up.copy_(3e-5 * torch.randn(up.shape, generator=random))
+    change = inputs.float() @ down.float().T @ up.float().T * layer.scaling["default"]
+    exact = {0: before + change}
+    assert share_kept({0: before}, exact, {0: layer(inputs).detach()}) == pytest.approx(1, abs=0.05)
+    assert share_kept({0: before}, exact, {0: exact[0].bfloat16()}) < 0.6  # as peft adds it
 
 
 @pytest.mark.parametrize("rank", [0, 4])

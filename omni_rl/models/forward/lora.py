@@ -45,12 +45,23 @@ def add_adapters(model: Model, module: Any, options: LoraOptions, seed: int) -> 
 
 
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
-    """peft's forward pass in three kernels instead of five. Decoding is bound by their number."""
-    if layer.disable_adapters:
-        return layer.base_layer(inputs)
-    rows = inputs.flatten(0, -2)
+    """peft's forward pass in fewer kernels, whose number is what bounds decoding.
+
+    peft adds the change to the layer's rounded output. In bf16 that rounds a small one away, so
+    there the product is added to the change, and the bias last.
+    """
+    rows, base, scale = inputs.flatten(0, -2), layer.base_layer, layer.scaling["default"]
     down, up = layer.lora_A["default"], layer.lora_B["default"]
-    outputs = layer.base_layer(rows).addmm_(down(rows), up.weight.T, alpha=layer.scaling["default"])
+    if rows.dtype == torch.float32:
+        outputs = base(rows)
+        if not layer.disable_adapters:
+            outputs.addmm_(down(rows), up.weight.T, alpha=scale)
+    else:
+        if layer.disable_adapters:
+            outputs = rows @ base.weight.T
+        else:
+            outputs = up(down(rows)).addmm_(rows, base.weight.T, beta=scale)
+        outputs = outputs if base.bias is None else outputs.add_(base.bias)
     return outputs.unflatten(0, inputs.shape[:-1])
 
 
