@@ -24,6 +24,7 @@ from omni_rl.core.errors import (
 )
 from omni_rl.core.objective import Denominator, KlPenalty, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.options import (
+    BatchRewardOptions,
     DataOptions,
     EnvOptions,
     LoggerOptions,
@@ -35,6 +36,7 @@ from omni_rl.core.options import (
 )
 from omni_rl.core.protocols import (
     Algo,
+    BatchReward,
     ChatSampler,
     ColumnProvider,
     Env,
@@ -70,19 +72,24 @@ from omni_rl.scoring.answers import ParsedReply, parse_reply
 
 if TYPE_CHECKING:
     from omni_rl.api import EvalResult, Run, evaluate, export, infer, score, train
+    from omni_rl.media.audio import load_audio
 else:
 
     def __getattr__(name: str) -> Any:
-        """The commands are imported on first use: plugins and workers need not wait for Hydra."""
+        """Imported on first use, so that a plugin need not wait for Hydra or the decoders."""
         if name not in __all__:
             raise AttributeError(f"module 'omni_rl' has no attribute {name!r}")
-        return getattr(import_module("omni_rl.api"), name)
+        return getattr(
+            import_module(f"omni_rl.{'media.audio' if name == 'load_audio' else 'api'}"), name
+        )
 
 
 __all__ = [
     "Algo",
     "AlgoOptions",
     "BadRowError",
+    "BatchReward",
+    "BatchRewardOptions",
     "ChatSampler",
     "ClusterOptions",
     "ColumnProvider",
@@ -140,6 +147,7 @@ __all__ = [
     "evaluate",
     "export",
     "infer",
+    "load_audio",
     "parse_reply",
     "score",
     "train",

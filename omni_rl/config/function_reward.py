@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar
 
-from pydantic import create_model
+from pydantic import NonNegativeFloat, create_model
 
 from omni_rl.core.errors import BadRowError
-from omni_rl.core.options import RewardOptions
-from omni_rl.core.protocols import Reward
-from omni_rl.core.types import Task
+from omni_rl.core.options import BatchRewardOptions, Device, RewardOptions
+from omni_rl.core.protocols import BatchReward, Reward
+from omni_rl.core.types import Group, Task
 from omni_rl.rewards import other_frameworks
 
 _PLAIN = (str, bytes, int, float, type(None))
@@ -28,7 +28,7 @@ class FunctionRewardOptions(RewardOptions):
     def build(self) -> Reward:
         function, own = type(self).function, {n: getattr(self, n) for n in self.own_options}
         if not isinstance(function, type):
-            return partial(function, **own)
+            return partial(function, **own) if own else function
         # ms-swift hands a class its own settings.
         return function(**own, **dict.fromkeys({"args"} & {*_named(function)}))
 
@@ -37,12 +37,34 @@ class FunctionRewardOptions(RewardOptions):
         return _unpickle, (type(self).function, dict(self))
 
 
+class BatchClassOptions(FunctionRewardOptions, BatchRewardOptions):
+    """For a subclass of `BatchReward`, or an instance of one."""
+
+    is_tried_by_check = False
+
+    def build(self) -> BatchReward:
+        if not isinstance(function := type(self).function, type):
+            return _Borrowed(function)
+        names = (*self.own_options, *{"device", "memory_gb"} & {*_named(function)})
+        return function(**{name: getattr(self, name) for name in names})
+
+
+class _Borrowed(BatchReward):
+    """An instance is its program's to close, which may use it in a later command."""
+
+    def __init__(self, reward: Callable[..., Any]) -> None:
+        self._reward = reward
+
+    def score(self, groups: Sequence[Group]) -> Any:
+        return self._reward(groups)
+
+
 class VerlRewardOptions(FunctionRewardOptions):
     def build(self) -> Reward:
         return partial(other_frameworks.verl_reward, super().build())
 
 
-class BatchRewardOptions(FunctionRewardOptions):
+class TrlRewardOptions(FunctionRewardOptions):
     completions: other_frameworks.Form | None = None
     """Give it each reply as a text, or as a list of messages. By default, as TRL would."""
 
@@ -57,29 +79,33 @@ class BatchRewardOptions(FunctionRewardOptions):
             )
 
     def build(self) -> Reward:
-        return other_frameworks.BatchReward(
+        return other_frameworks.TrlReward(
             super().build(), _is_swift(type(self).function), self.completions
         )
 
 
 def kind_of(function: Callable[..., Any]) -> type[FunctionRewardOptions]:
     """Whose kind of reward it is, by its signature."""
+    if issubclass(_class_of(function), BatchReward):
+        return BatchClassOptions
     named = _named(_called(function))
     if [*named][:2] == ["task", "trajectory"]:
         return FunctionRewardOptions
     if "solution_str" in named:
         return VerlRewardOptions
     is_batch = "completions" in named or {"completion_ids", "prompts"} & {*[*named][:2]}
-    return BatchRewardOptions if is_batch or _is_swift(function) else FunctionRewardOptions
+    return TrlRewardOptions if is_batch or _is_swift(function) else FunctionRewardOptions
 
 
 @cache
 def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOptions]:
     """The parameters that no caller fills become options."""
     base, named, needed = kind_of(function), _named(_called(function)), []
-    if base is VerlRewardOptions:
+    if base is BatchClassOptions:
+        given = [*named]
+    elif base is VerlRewardOptions:
         given = [*other_frameworks.VERL_ARGUMENTS]
-    elif base is BatchRewardOptions:
+    elif base is TrlRewardOptions:
         given = [*other_frameworks.BATCH_ARGUMENTS, *list(named)[: _is_swift(function)]]
         needed = [n for n, each in named.items() if n not in given and each.default is each.empty]
     else:
@@ -87,9 +113,23 @@ def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOpt
     free = [each for name, each in named.items() if name not in (*given, *needed)]
     if inspect.isclass(function):
         free = [each for name, each in _named(function).items() if name != "args"]
-    if base is not FunctionRewardOptions:
+    if base in (VerlRewardOptions, TrlRewardOptions):
         # Its author could not know our names, so a parameter that clashes keeps its default.
         free = [p for p in free if not _is_taken(base, p.name) and _fits_a_file(p)]
+    defaults: dict[str, Any] = {}
+    if base is BatchClassOptions:
+        # A class that is given no device is taken to stay on the host.
+        asked = next((each for each in free if each.name == "device"), None)
+        device = (
+            "cpu"
+            if not asked
+            else "auto"
+            if asked.default in (asked.empty, None)
+            else asked.default
+        )
+        memory = function.memory_gb  # type: ignore[attr-defined]
+        defaults = {"device": (Device, device), "memory_gb": (NonNegativeFloat, memory)}
+        free = [each for each in free if each.name not in defaults]
     fields = dict(_fields(base, free))
     options = create_model(
         getattr(function, "__name__", type(function).__name__),
@@ -97,9 +137,10 @@ def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOpt
         __module__=function.__module__,  # where pydantic looks up quoted annotations
         __doc__=function.__doc__,
         **fields,
+        **defaults,
     )
     options.function, options.own_options = function, tuple(fields)
-    if issubclass(options, BatchRewardOptions):
+    if issubclass(options, TrlRewardOptions):
         options.needed_columns = tuple(needed)
     return options
 
@@ -116,8 +157,11 @@ def _named(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def _is_swift(function: Callable[..., Any]) -> bool:
     """ms-swift passes the replies by position, whatever the parameter's name."""
-    kind = function if inspect.isclass(function) else type(function)
-    return any(base.__name__ in ("ORM", "AsyncORM") for base in kind.__mro__)
+    return any(base.__name__ in ("ORM", "AsyncORM") for base in _class_of(function).__mro__)
+
+
+def _class_of(function: Callable[..., Any]) -> type:
+    return function if inspect.isclass(function) else type(function)
 
 
 def _task_and_trajectory(function: Callable[..., Any]) -> list[str]:
@@ -132,6 +176,7 @@ def _task_and_trajectory(function: Callable[..., Any]) -> list[str]:
 
 def _is_taken(base: type[RewardOptions], name: str) -> bool:
     ours = {"function", "own_options", "build", "check_task", "seconds_allowed", "file_version"}
+    ours |= {"identity", "memory"} if base is BatchClassOptions else {"identity"}
     return name in {*base.model_fields, *ours}
 
 
@@ -146,7 +191,8 @@ def _fields(
         if _is_taken(base, name := parameter.name):
             raise TypeError(f"rename its parameter `{name}`: every reward has that name already")
         default = ... if parameter.default is parameter.empty else parameter.default
-        is_typed = base is FunctionRewardOptions and parameter.annotation is not parameter.empty
+        is_ours = base in (FunctionRewardOptions, BatchClassOptions)
+        is_typed = is_ours and parameter.annotation is not parameter.empty
         yield name, (parameter.annotation if is_typed else _guessed_type(parameter), default)
 
 

@@ -19,6 +19,7 @@ from omni_rl.config.validation import build_options
 from omni_rl.core.errors import UserError
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import PluginOptions
+from omni_rl.core.protocols import GroupReward
 from omni_rl.data.in_memory import TasksOptions, reader_for, with_data
 
 Function: TypeAlias = Callable[..., Any]
@@ -83,7 +84,8 @@ def _options_class(name: str, function: Function) -> type[PluginOptions]:
             and all(isinstance(value, _PLAIN) for value in _defaults(function))
         ):
             inspect.signature(function).bind("task", "trajectory")
-            return options_for_function(lambda task, trajectory: function(task, trajectory))
+            if not isinstance(function, GroupReward):
+                return options_for_function(lambda task, trajectory: function(task, trajectory))
         return options_for_function(function)
     except TypeError as error:
         raise UserError(f"{name} cannot be called as {name}(task, trajectory): {error}.") from None

@@ -15,6 +15,7 @@ from omni_rl.config.reward_files import is_file_choice, load_from_file
 from omni_rl.core import options
 from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.core.plugins import loading, subclass_of, winners
+from omni_rl.core.protocols import BatchReward
 from omni_rl.models.options import ModelOptions
 
 BASES: dict[str, type[options.PluginOptions]] = {
@@ -66,6 +67,7 @@ def load_plugin(group: str, name: str) -> type[options.PluginOptions]:
             + did_you_mean(name, plugin_names(group))
         )
     with loading(f"{group}={name}", entries) as plugin:
-        if group in ("reward", "metric") and inspect.isfunction(plugin):
+        is_batch = inspect.isclass(plugin) and issubclass(plugin, BatchReward)
+        if group in ("reward", "metric") and (inspect.isfunction(plugin) or is_batch):
             return options_for_function(plugin)
         return subclass_of(BASES[entries[0].group.removeprefix("omni_rl.")], plugin)

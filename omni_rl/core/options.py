@@ -7,8 +7,9 @@ A plugin subclasses one of these and names it in an entry point. Its module must
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -22,17 +23,11 @@ from pydantic import (
 )
 
 from omni_rl.core.objective import KlPenalty
-from omni_rl.core.protocols import (
-    Env,
-    Logger,
-    Loss,
-    Metric,
-    Reward,
-    RunInfo,
-)
+from omni_rl.core.protocols import BatchReward, Env, Logger, Loss, Metric, Reward, RunInfo
 from omni_rl.core.types import Splits, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Device = Literal["auto", "cpu", "cuda"]
 TrainsOn = Literal["rollouts", "demonstrations", "pairs"]
 
 
@@ -94,6 +89,11 @@ class DataOptions(PluginOptions):
     # The rule that `eval` and `score` report as `accuracy`.
     # `environment` takes the episode's own verdict.
     headline_rule: ClassVar[Literal["exact_alnum", "official", "environment"]] = "exact_alnum"
+    own_rule: ClassVar[str] = "exact_alnum"  # the one that is reported beside the official rule
+    # A benchmark's method (task, text without the thought) -> bool, or None to leave the reply out
+    # of the total. Without one, MMAU's rule is the official one.
+    official_verdict: ClassVar[Any] = None
+    breakdowns: ClassVar[tuple[str, ...]] = ()  # columns to score by, besides the usual ones
     # Where the set's own scorer looks for the reply.
     prediction_key: ClassVar[str] = "model_output"
     # A set made for training: `eval` takes its held-out rows unless told otherwise.
@@ -128,16 +128,45 @@ class RewardOptions(PluginOptions):
     free_on_resume = frozenset({"timeout", "on_error"})
     # True for a bare function, whose signature cannot show what it takes its arguments for.
     is_tried_by_check: ClassVar[bool] = False
+    imported_files: ClassVar[Mapping[str, Path]] = {}  # by a reward in a user's file
+    # As a metric.
+    higher_is_better: ClassVar[bool] = True
+    percent: ClassVar[bool] = False
 
     def seconds_allowed(self) -> float:
         """For one call."""
         return self.timeout
+
+    @property
+    def identity(self) -> tuple[type, str]:
+        """Options that agree in this share one object, whether as a reward, a metric or both."""
+        return type(self), self.model_dump_json(exclude={"weight", "on_error"})
 
     def check_task(self, task: Task) -> None:
         """Raise `BadRowError` for a row that this reward cannot judge, before it is sampled."""
 
     @abstractmethod
     def build(self) -> Reward: ...
+
+
+class BatchRewardOptions(RewardOptions):
+    """For a reward that holds a model. `check` and a sweep count its memory, and never build it."""
+
+    timeout: PositiveFloat = 600.0
+    """Seconds that one batch may take."""
+    device: Device = "auto"
+    """Where the main process holds it. By `build`, `auto` has become the run's device."""
+    memory_gb: NonNegativeFloat = 0.0
+    """What it takes of that device."""
+
+    free_on_resume = RewardOptions.free_on_resume | {"memory_gb"}
+
+    def memory(self) -> float:
+        """Estimated bytes on its device. Loads no weights."""
+        return self.memory_gb * 1e9
+
+    @abstractmethod
+    def build(self) -> BatchReward: ...
 
 
 class MetricOptions(PluginOptions):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias, runtime_checkable
 
 from omni_rl.core.objective import Denominator, LossInput, LossOutput, Needs, StepResult
 from omni_rl.core.types import (
@@ -24,18 +24,41 @@ from omni_rl.core.types import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-Reward: TypeAlias = Callable[[Task, Trajectory], float | Awaitable[float]]
+Values: TypeAlias = Sequence[float | None]  # None where the reward does not apply
 Counts: TypeAlias = Mapping[str, float]
 Which: TypeAlias = Literal["policy", "reference"]
+
+
+class BatchReward(ABC):
+    """A reward that is built once, gets all of a step's episodes in one call, and is closed.
+
+    Its constructor's parameters are its keys. One named `device` gets "cpu" or "cuda".
+    """
+
+    memory_gb: ClassVar[float] = 0.0  # what it holds once it is built, for `check` to count
+
+    @abstractmethod
+    def score(self, groups: Sequence[Group]) -> Values | Awaitable[Values]:
+        """A value for each episode, group after group, or None where it does not apply."""
+
+    def close(self) -> Awaitable[None] | None:
+        """Free what it holds."""
+        return None
+
+    def __call__(self, groups: Sequence[Group]) -> Values | Awaitable[Values]:
+        return self.score(groups)
+
+
+Reward: TypeAlias = (
+    Callable[[Task, Trajectory], float | Awaitable[float | None] | None] | BatchReward
+)
 
 
 class GroupReward(ABC):
     """A reward that sees all of a task's episodes at once, and may not apply to some."""
 
     @abstractmethod
-    async def score_group(
-        self, task: Task, trajectories: Sequence[Trajectory]
-    ) -> Sequence[float | None]:
+    async def score_group(self, task: Task, trajectories: Sequence[Trajectory]) -> Values:
         """A value for each episode, or None where the reward does not apply."""
 
     async def __call__(self, task: Task, trajectory: Trajectory) -> Any:

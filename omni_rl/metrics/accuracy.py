@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from omni_rl.core.options import DataOptions, MetricOptions
 from omni_rl.core.protocols import Counts, Metric
 from omni_rl.core.types import Task, Trajectory
-from omni_rl.metrics.mean import Mean
 from omni_rl.scoring.answers import is_correct, is_correct_official, is_right_choice, parse_reply
 
 
@@ -21,6 +20,13 @@ class AccuracyOptions(MetricOptions):
         return Accuracy.of(data)
 
 
+class Mean:
+    """A metric that is the mean of one number for each reply: `{"sum": value, "rows": 1}`."""
+
+    def reduce(self, totals: Counts) -> float:
+        return totals["sum"] / totals["rows"]
+
+
 @dataclass(frozen=True)
 class Accuracy(Mean):
     rule: str  # as `DataOptions.headline_rule`, or `choice`
@@ -30,7 +36,7 @@ class Accuracy(Mean):
     @classmethod
     def of(cls, data: DataOptions, rule: str | None = None) -> Accuracy:
         """By the set's own rule, or by `rule` applied to the text."""
-        official = getattr(data, "official_verdict", is_correct_official)
+        official = data.official_verdict or is_correct_official
         return cls(rule or data.headline_rule, rule is not None, official)
 
     def verdict(self, task: Task, trajectory: Trajectory) -> bool | None:

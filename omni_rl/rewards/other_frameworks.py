@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from omni_rl.core.gathering import outside_event_loop
 from omni_rl.core.protocols import GroupReward
 from omni_rl.core.types import Message, Task, Trajectory
 
@@ -46,7 +47,7 @@ async def _awaited_score(result: Any) -> Any:
     return _score(await result)
 
 
-class BatchReward(GroupReward):
+class TrlReward(GroupReward):
     """TRL's and ms-swift's kind: a list of replies and a list for each column in, a list out."""
 
     def __init__(self, function: Callable[..., Any], is_swift: bool, form: Form | None) -> None:
@@ -97,7 +98,8 @@ class BatchReward(GroupReward):
         if self._is_swift or "messages" not in arguments:
             arguments["messages"] = [_messages(episode.messages) for episode in episodes]
         first = [arguments.pop("completions")] if self._is_swift else []
-        result = self._function(*first, **_accepted(self._function, arguments))
+        with outside_event_loop():
+            result = self._function(*first, **_accepted(self._function, arguments))
         return await result if inspect.isawaitable(result) else result
 
 

@@ -1,6 +1,5 @@
 """What of NeMo Gym needs no server."""
 
-import asyncio
 import json
 
 import pytest
@@ -15,6 +14,8 @@ from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan
 from omni_rl.engine.evaluate.scorer import MetricScorer
 from omni_rl.engine.rollout.episodes import EpisodeRunner
+from omni_rl.engine.rollout.event_loop import EventLoop
+from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.train.validator import validate_answers
 from omni_rl.metrics.accuracy import AccuracyOptions
 
@@ -53,10 +54,10 @@ def test_a_failed_episode_counts_as_wrong_in_validation(data, tiny):
             return Trajectory(task.id, (), rewards={"gym": 1.0}, correct=True)
 
     rows = TokenizedSplit(data.build().train, tiny("qwen2_5_omni"), data)
-    scorer, plan = MetricScorer({"accuracy": AccuracyOptions()}, data), EvalPlan(SamplingParams(1))
-    metrics = asyncio.run(
-        validate_answers(rows, EpisodeRunner(Flaky(), None), scorer, plan)
-    ).metrics
+    with EventLoop() as loop, RewardScorer(loop) as rewards:
+        scorer = MetricScorer({"accuracy": AccuracyOptions()}, data, rewards)
+        episodes, plan = EpisodeRunner(Flaky(), None), EvalPlan(SamplingParams(1))
+        metrics = loop.run(validate_answers(rows, episodes, scorer, plan)).scores[""]
     assert (metrics["accuracy"], metrics["episodes/failed"]) == (0.25, 3)
 
 

@@ -92,7 +92,7 @@ def test_an_encoding_is_asked_for_and_never_guessed(tmp_path, encoding, label):
     (tmp_path / "p.csv").write_text(f"id,model_output\n1,{label}\n", encoding)
     with pytest.raises(UserError, match=r"p\.csv.*predictions_encoding="):
         read_predictions(tmp_path / "p.csv")
-    assert read_predictions(tmp_path / "p.csv", encoding)["1"].replies[0].output == label
+    assert read_predictions(tmp_path / "p.csv", encoding)["1"]["heard"][0].output == label
 
 
 def test_a_folder_of_packed_tables_has_splits(tmp_path):

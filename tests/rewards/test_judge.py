@@ -8,14 +8,13 @@ from itertools import count
 
 import pytest
 
-from omni_rl import Media, Message, OmniError, Task, Trajectory
+from omni_rl import Group, Media, Message, OmniError, Task, Trajectory
 from omni_rl.clients.service import Service
 from omni_rl.config import compose
-from omni_rl.engine.rollout.episodes import together
-from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.run_folder import changes
 from omni_rl.rewards.judge import JudgeOptions
 from tests.support.chat_server import chat_server, heard
+from tests.support.rewards import scored
 from tests.support.tables import write_clip
 
 TASK = Task("t", (Message("user", ("Describe it.",)),), "A dog", references=("A dog", "Barking"))
@@ -29,9 +28,9 @@ def server():
 
 
 def judged(server, replies, task=TASK, **options):
-    scorer = RewardScorer({"judge": JudgeOptions(base_url=server.url, backoff=0.01, **options)})
+    judge = JudgeOptions(base_url=server.url, backoff=0.01, **options)
     episodes = (Trajectory("t", (Message("assistant", (text,)),)) for text in replies)
-    return asyncio.run(together(scorer.score(task, episode) for episode in episodes))
+    return scored({"judge": judge}, [Group(task, tuple(episodes))])
 
 
 def case(body):

@@ -1,6 +1,5 @@
 """Rewards from a local file, in our own signature and in those of TRL, verl and ms-swift."""
 
-import asyncio
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from omni_rl.config.reward_files import _run
 from omni_rl.config.validation import restore
 from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.engine.rollout.episodes import EpisodeRunner
+from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.rewards.other_frameworks import columns_of
 from omni_rl.sweeps.grid import expand
@@ -21,7 +21,7 @@ from tests.support.runs import assert_same_run, lines, train
 from tests.support.tables import write_jsonl
 
 SOURCE = """
-import re
+import asyncio, re
 from swift.rewards import ORM, orms
 
 def brevity(task, trajectory, *, words=3):
@@ -68,6 +68,21 @@ def on_texts(prediction, reference):
 def returns_nothing(task, trajectory):
     pass
 
+def returns_text(task, trajectory):
+    return "1"
+
+def if_tagged(task, trajectory):
+    return 0.25 if "<answer>" in trajectory.response else None
+
+def runs_a_loop(task, trajectory):
+    return asyncio.run(asyncio.sleep(0, len(trajectory.response)))
+
+def trl_runs_a_loop(completions, **kwargs):
+    return asyncio.run(asyncio.sleep(0, [len(each) for each in completions]))
+
+def trl_by_index(completions, **kwargs):
+    return dict.fromkeys(range(len(completions)), 0.5)
+
 def unlucky(task, trajectory):
     return task.metadata["absent"]
 
@@ -100,9 +115,10 @@ class Replay:
 def group(*words, prompt="Which?"):
     path = write_jsonl(Path("rows.jsonl"), [{"prompt": prompt, **ROW}])
     options = compose("train", ["data=chat", f"data.path={path}", *words])
-    runner = EpisodeRunner(Replay(), None, RewardScorer(options.reward))
-    tasks = options.data.build().train
-    return asyncio.run(runner.groups(tasks, len(REPLIES), SamplingParams(1)))[0].trajectories
+    with EventLoop() as loop, RewardScorer(loop) as rewards:
+        rewards.choose(options.reward)
+        runner, tasks = EpisodeRunner(Replay(), None, rewards), options.data.build().train
+        return loop.run(runner.groups(tasks, len(REPLIES), SamplingParams(1)))[0].trajectories
 
 
 def values(name, *words, **row):
@@ -143,9 +159,25 @@ def test_none_means_that_the_reward_does_not_apply():
     assert all(each.status == "failed" and "No reward applies" in each.error for each in alone)
 
 
-def test_a_list_of_the_wrong_length_is_a_failure():
-    with pytest.raises(OmniError, match="1 values for 3 replies"):
-        group("reward=mine.py:trl_short_list")
+def test_a_plain_function_may_return_none():
+    episodes = group("reward=[mine.py:if_tagged,mine.py:brevity]")
+    assert [(each.rewards, each.reward) for each in episodes[::2]] == [
+        ({"if_tagged": 0.25, "brevity": 1}, 0.625),
+        ({"brevity": 1}, 0.5),
+    ]
+
+
+@pytest.mark.parametrize("name", ["runs_a_loop", "trl_runs_a_loop"])
+def test_a_plain_function_may_run_its_own_event_loop(name):
+    assert values(name) == list(map(len, REPLIES))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("trl_short_list", "1 values for 3 replies"), ("trl_by_index", "a dict")]
+)
+def test_anything_but_a_value_for_each_reply_is_a_failure(name, cause):
+    with pytest.raises(OmniError, match=cause):
+        group(f"reward=mine.py:{name}")
 
 
 @pytest.mark.parametrize(
@@ -175,7 +207,8 @@ def test_check_finds_a_column_that_the_reward_takes_and_the_rows_lack(capsys):
     ("name", "status", "message"),
     [
         ("on_texts", 2, "takes a Task and a Trajectory"),
-        ("returns_nothing", 2, "returns a number"),
+        ("returns_nothing", 0, "Warning: The reward returns_nothing gives None"),
+        ("returns_text", 2, "returns a number"),
         ("unlucky", 0, "Warning: The reward unlucky failed"),
         ("trl_rank", 0, "in order"),
     ],

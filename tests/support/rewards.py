@@ -8,6 +8,9 @@ import time
 import zlib
 from pathlib import Path
 
+from omni_rl.engine.rollout.event_loop import EventLoop
+from omni_rl.engine.rollout.rewards import RewardScorer
+
 FAULT = "OMNI_RL_TEST_FAULT"
 
 
@@ -63,3 +66,10 @@ def troubled(task, trajectory):
 
 def _number(task):
     return int(task.id.rpartition("-")[2])
+
+
+def scored(options, groups):
+    """The episodes of `groups`, with the rewards that `options` has by name."""
+    with EventLoop() as loop, RewardScorer(loop) as rewards:
+        rewards.choose(options)
+        return [each for group in loop.run(rewards.score(groups)) for each in group.trajectories]

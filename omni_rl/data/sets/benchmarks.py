@@ -5,14 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import ClassVar
 
-from omni_rl.core.types import Splits, Task
+from omni_rl.core.types import Splits
 from omni_rl.data.choices import AnswerFormat, OptionLetters
 from omni_rl.data.sets.mcq import AnswerFormatOption, McqOptions
 from omni_rl.data.tables.rows import Row, Table
 from omni_rl.data.tables.tables import card_splits
-from omni_rl.scoring.answers import is_correct_official
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +27,6 @@ class BenchmarkOptions(McqOptions):
 
     reads_context = False
     headline_rule = "official"
-    own_rule: ClassVar[str] = "exact_alnum"  # the one that is reported beside the official rule
-    breakdowns: ClassVar[tuple[str, ...]] = ()  # columns, besides the usual ones
-
-    def official_verdict(self, task: Task, text: str) -> bool | None:
-        """Of a reply without its thought. None leaves the row out of the total."""
-        return is_correct_official(task, text)
 
     def build(self) -> Splits:
         splits = self._openers(self.path)

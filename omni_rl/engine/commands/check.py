@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.hub import fixed_commits, read_commits
-from omni_rl.core.types import Message, Trajectory, Turn
+from omni_rl.core.types import Group, Message, Trajectory, Turn
 from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TokenizedTask
@@ -29,7 +29,7 @@ from omni_rl.engine.plan.readiness import (
 )
 from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
 from omni_rl.engine.rollout.event_loop import EventLoop
-from omni_rl.engine.rollout.rewards import RewardScorer
+from omni_rl.engine.rollout.rewards import apply
 from omni_rl.engine.storage.run_folder import read_config, refuse_changes
 
 if TYPE_CHECKING:
@@ -89,10 +89,12 @@ def _try_rewards(options: TrainOptions, row: TokenizedTask, model: Model) -> lis
     source = sources_of(options.data).get(task.source)
     for name in source.reward if source else options.reward:
         if (reward := options.reward[name]).is_tried_by_check:
-            alone = reward.model_copy(update={"on_error": "error", "weight": 1.0})
+            strict = reward.model_copy(update={"on_error": "error"})
             try:
                 with EventLoop() as loop:
-                    loop.run(RewardScorer({name: alone}).score(task, episode))
+                    tried = apply("reward", name, strict, strict.build(), [Group(task, (episode,))])
+                    if loop.run(tried) == [[None]]:
+                        doubts.append(f"The reward {name} gives None for {task.label}.")
             except OmniError as error:
                 failure = f"The reward {name} failed on {task.label}: {error.__cause__ or error!r}."
                 # Another environment's episodes may hold more than this one does.

@@ -61,13 +61,14 @@ def build_trainer(
     rows, sets = tokenized(options, splits, model)
     loader = TaskLoader(rows, run.seed, splits.shares)
     stack.callback(loader.close)
-    by_source = {name: source.reward for name, source in sources_of(data).items()}
-    scorers, rewards = _scorers(options), RewardScorer(options.reward, by_source)
     options.algo.check_model(model)
     algo, loss = options.algo.build(), options.loss.build(options.algo.kl_in_loss)
     needs = needed_columns(options, loss, providers := algo.column_providers())
     require_first_rows_fit(options, splits, model)
     loop = stack.enter_context(EventLoop())
+    rewards = stack.enter_context(RewardScorer(loop, options.model.device))
+    rewards.choose(options.reward, {name: each.reward for name, each in sources_of(data).items()})
+    scorers = _scorers(options, rewards)
     env = options.env.build()
     stack.callback(lambda: loop.run(env.close()))
     model.files  # noqa: B018 (fetches the weights, or refuses a folder without them)
@@ -108,7 +109,7 @@ def build_trainer(
     record_trained_rows(folder, splits.trained, model.options.path)
     logged = state.step - bool(state.unlogged)
     last_step = run.last_step(loader.length, options.algo.prompts_per_step)
-    percent = {name: getattr(each, "percent", False) for name, each in options.metric.items()}
+    percent = {name: each.percent for name, each in options.metric.items()}
     display = TrainingDisplay(stack.enter_context(ProgressBar("step", last_step, logged)), percent)
     info = RunInfo(folder, run_id, config, logged + 1, run.sweep)
     logger = RunLogger(info, model, options.logger, state.log_sizes, display)
@@ -126,10 +127,10 @@ def build_trainer(
     return trainer, check
 
 
-def _scorers(options: TrainOptions) -> dict[str, MetricScorer]:
+def _scorers(options: TrainOptions, rewards: RewardScorer) -> dict[str, MetricScorer]:
     """One for each source of a mixture, with that source's metrics."""
-    scorers = {"": MetricScorer(options.metric, options.data, options.reward)}
+    scorers = {"": MetricScorer(options.metric, options.data, rewards)}
     for name, source in sources_of(options.data).items():
         chosen = {metric: options.metric[metric] for metric in source.metric}
-        scorers[name] = MetricScorer(chosen, source.data, options.reward, with_accuracy=False)
+        scorers[name] = MetricScorer(chosen, source.data, rewards, with_accuracy=False)
     return scorers

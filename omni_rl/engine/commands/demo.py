@@ -64,7 +64,7 @@ def demo(given: DemoOptions) -> None:
             return False
         rows = TokenizedSplit(probe, trainer.checkpointer.model, options.data)
         answers = trainer.validator.answers(rows, trainer.step, silent=False)
-        return answers.metrics.get("accuracy", 0.0) >= target
+        return answers.scores[""].get("accuracy", 0.0) >= target
 
     log.info("Warm start: SFT until %.0f%% of some training rows are right.", 100 * target)
     sft = _warm_start(options, _base_model(options, root / "base", probe), root / "sft")

@@ -18,7 +18,7 @@ from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
 from omni_rl.engine.evaluate.leakage import trained_rows, unseen_rows
 from omni_rl.engine.evaluate.replies import ReplyCache
 from omni_rl.engine.evaluate.result import EvalResult
-from omni_rl.engine.evaluate.scorecard import Scorecard
+from omni_rl.engine.evaluate.scorecard import Scorecard, accuracy_rules
 from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.evaluate.target import EvalTarget, open_target
@@ -26,6 +26,8 @@ from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.paths import resolve_eval_paths
 from omni_rl.engine.report import write_report
 from omni_rl.engine.rollout.episodes import EpisodeRunner
+from omni_rl.engine.rollout.event_loop import EventLoop
+from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.run_folder import lock_eval_dir
 
 log = logging.getLogger(__name__)
@@ -40,12 +42,16 @@ def evaluate(options: EvalOptions) -> EvalResult:
     assert folder is not None
     data = options.data
     parts = cache(lambda: split_sources(data, data.build(), data.on_bad_row == "error"))
-    with ExitStack() as stack:
+    with (
+        EventLoop() as loop,
+        RewardScorer(loop, options.model.device) as rewards,
+        ExitStack() as stack,
+    ):
         jobs = {
-            name: _Evaluation(each, stack, partial(lambda source: parts()[source], name))
+            name: _Evaluation(each, rewards, stack, partial(lambda source: parts()[source], name))
             for name, each in sets.items()
-        } or {"": _Evaluation(options, stack)}
-        with open_target(options.model, options.sampler, options.cluster, options.data) as target:
+        } or {"": _Evaluation(options, rewards, stack)}
+        with open_target(options.model, options.sampler, options.cluster, data, loop) as target:
             for job in jobs.values():
                 job.try_first_row(target)
             results = {name: job.run(target) for name, job in jobs.items()}
@@ -77,7 +83,11 @@ class _Evaluation:
     """One set. All that can be refused is, before the model is loaded."""
 
     def __init__(
-        self, options: EvalOptions, stack: ExitStack, sides: Callable[[], Splits] | None = None
+        self,
+        options: EvalOptions,
+        rewards: RewardScorer,
+        stack: ExitStack,
+        sides: Callable[[], Splits] | None = None,
     ) -> None:
         assert options.run.dir is not None
         self._options, self._folder, data = options, options.run.dir, options.data
@@ -87,7 +97,7 @@ class _Evaluation:
         trained = trained_rows(models, data, self._split)
         tasks, self._notes = unseen_rows(data, tasks, trained, options.eval.trained_rows)
         self._tasks = subsample(tasks, options.eval.limit, data.seed)
-        self._scorer = MetricScorer(options.metric, data)
+        self._scorer = MetricScorer(options.metric, data, rewards, rules=accuracy_rules(data))
         self._replies = stack.enter_context(lock_eval_dir(self._folder, options))
         self.failures: list[str] = []
 
@@ -131,4 +141,4 @@ class _Evaluation:
                 cache.finish()
             return rows
         finally:
-            target.loop.run(episodes.close())
+            target.loop.run(episodes.env.close())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from omni_rl.core.errors import UserError
@@ -10,23 +11,26 @@ from omni_rl.core.files import read_json
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.engine.dataset.loader import usable_rows
-from omni_rl.engine.evaluate.predictions import Prediction, read_predictions
+from omni_rl.engine.evaluate.predictions import read_predictions
 from omni_rl.engine.evaluate.result import EvalResult
-from omni_rl.engine.evaluate.scorecard import Scorecard
-from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
+from omni_rl.engine.evaluate.scorecard import Scorecard, accuracy_rules
+from omni_rl.engine.evaluate.scorer import BATCH_ROWS, CONTROLS, HEARD, Asked, MetricScorer, Replies
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.options.evaluate import ScoreOptions
 from omni_rl.engine.report.folders import LEFT_OUT, read_optional
 from omni_rl.engine.rollout.event_loop import EventLoop
+from omni_rl.engine.rollout.rewards import RewardScorer
 
 
 def score(options: ScoreOptions) -> EvalResult:
     data, source = options.data, options.predictions
     predictions = read_predictions(source, options.predictions_encoding)
     split, tasks = select_rows(data, options.eval.split, strict=False)
-    scorer = MetricScorer(options.metric, data)
-    with EventLoop() as loop:
-        rows = loop.run(_count(tasks, predictions, scorer, data))
+    with EventLoop() as loop, RewardScorer(loop) as rewards:
+        scorer = MetricScorer(options.metric, data, rewards, rules=accuracy_rules(data))
+        asked, rows = _asked(tasks, predictions, data), []
+        while batch := list(islice(asked, BATCH_ROWS)):
+            rows += loop.run(scorer.count(batch))
     skipped = len(tasks) - len(rows)
     if left_out := _left_out(source):
         rows = [row for row in rows if row.task.id in predictions]
@@ -53,22 +57,18 @@ def _left_out(source: Path) -> dict[str, int]:
     return counts if any(counts.values()) else {}
 
 
-async def _count(
-    tasks: Sequence[Task],
-    predictions: Mapping[str, Prediction],
-    scorer: MetricScorer,
-    data: DataOptions,
-) -> list[EvalRow]:
+def _asked(
+    tasks: Sequence[Task], predictions: Mapping[str, Mapping[str, Replies]], data: DataOptions
+) -> Iterator[Asked]:
     """Every row gets as many samples as the fullest one. Those that it lacks are missing."""
-    samples = max(len(each.replies) for each in predictions.values())
-    silent_samples = max(len(each.silent) for each in predictions.values())
-    rows = []
+    most = {way: max(len(each[way]) for each in predictions.values()) for way in (HEARD, *CONTROLS)}
     for index, task in usable_rows(tasks.__getitem__, len(tasks), data, "Scoring"):
-        given = predictions.get(task.id, Prediction())
-        replies = given.replies + (None,) * (samples - len(given.replies))
-        silent = given.silent + (None,) * (silent_samples * task.audible - len(given.silent))
-        rows.append(await scorer.count(index, task, replies, silent))
-    return rows
+        ways = {}
+        for way, samples in most.items():
+            given = predictions.get(task.id, {}).get(way, ())
+            if replies := given + (None,) * (samples * (way == HEARD or task.audible) - len(given)):
+                ways[way] = task.silenced() if way == "silent" else task, replies
+        yield index, ways
 
 
 def _default_folder(data: DataOptions, source: Path) -> Path:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from omni_rl.core.errors import OmniError
 from omni_rl.core.seeds import derive_seed
-from omni_rl.core.types import SamplingParams, Task, Trajectory
-from omni_rl.engine.evaluate.replies import Reply, ReplyCache
-from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
+from omni_rl.core.types import Group, SamplingParams, Task, Trajectory
+from omni_rl.engine.evaluate.replies import Reply, ReplyCache, as_trajectory
+from omni_rl.engine.evaluate.scorer import BATCH_ROWS, HEARD, EvalRow, MetricScorer, Replies
 from omni_rl.engine.rollout.episodes import EpisodeRunner, together
+
+_SAMPLES = 8  # rows whose episodes are kept for the report and the trackers
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class EvalPlan:
     concurrency: int = 128  # episodes under way at once
     max_failures: int | None = None  # failed episodes in a row that stop the evaluation
 
+    @property
+    def batch_rows(self) -> int:
+        """Several times the concurrency, since the sampler runs dry at the end of each batch."""
+        return max(BATCH_ROWS, 4 * self.concurrency)
+
 
 class Evaluator:
     def __init__(
@@ -30,50 +38,59 @@ class Evaluator:
         scorer: MetricScorer,
         plan: EvalPlan,
         cache: ReplyCache | None = None,
-        on_episode: Callable[[int, Task, Trajectory], None] | None = None,
     ) -> None:
-        """`on_episode` is given each new episode with sound, with its row's index and task."""
-        self._episodes, self._scorer, self._plan = episodes, scorer, plan
-        self._cache, self._on_episode = cache, on_episode
+        self._episodes, self._scorer, self._plan, self._cache = episodes, scorer, plan, cache
         self._slots = asyncio.Semaphore(plan.concurrency)
         self._failures_in_a_row = 0
         self.failures: list[str] = []  # why each failed episode did; its reply counts as missing
+        self.samples: list[Group] = []  # the first rows' episodes with sound
 
     async def run(self, tasks: Iterable[tuple[int, Task]]) -> list[EvalRow]:
         """`tasks` come with their indices, and are read as they are needed."""
         pending, rows = iter(tasks), []
+        while batch := await self._ask(islice(pending, self._plan.batch_rows)):
+            groups = [group for ways in batch.values() for group in ways.values()]
+            if self._episodes.rewards is not None:
+                scored = iter(await self._episodes.rewards.score(groups))
+                batch = {at: {way: next(scored) for way in ways} for at, ways in batch.items()}
+            self.samples += [ways[HEARD] for ways in batch.values()][: _SAMPLES - len(self.samples)]
+            rows += await self._scorer.count(
+                [(at, {way: _replies(g) for way, g in ways.items()}) for at, ways in batch.items()]
+            )
+        return rows
+
+    async def _ask(self, tasks: Iterator[tuple[int, Task]]) -> dict[int, dict[str, Group]]:
+        """By index, each row's episodes as it is and in each control."""
+        asked, samples = {}, range(self._plan.samples)
 
         async def work() -> None:
-            for index, task in pending:  # the workers share it, so each row goes to one
-                rows.append(await self._evaluate(index, task))
+            for index, task in tasks:  # the workers share it, so each row goes to one
+                ways = {HEARD: task}
+                if self._plan.silent and task.audible:
+                    ways["silent"] = task.silenced()
+                done = iter(
+                    await together(self._episode(t, n) for t in ways.values() for n in samples)
+                )
+                asked[index] = {
+                    w: Group(t, tuple(islice(done, len(samples)))) for w, t in ways.items()
+                }
 
         await together(work() for _ in range(self._plan.concurrency))
-        return sorted(rows, key=lambda row: row.index)
+        return dict(sorted(asked.items()))
 
-    async def _evaluate(self, index: int, task: Task) -> EvalRow:
-        samples = range(self._plan.samples)
-        asked = [self._reply(task, sample, index) for sample in samples]
-        if self._plan.silent and task.audible:
-            asked += [self._reply(task.silenced(), sample) for sample in samples]
-        heard = tuple(replies := await together(asked))[: len(samples)]
-        return await self._scorer.count(index, task, heard, tuple(replies[len(heard) :]))
-
-    async def _reply(self, task: Task, sample: int, index: int | None = None) -> Reply | None:
+    async def _episode(self, task: Task, sample: int) -> Trajectory:
         if self._cache is not None and (cached := self._cache.get(task, sample)):
-            return cached
+            return as_trajectory(task, cached)
         seed = derive_seed(self._plan.params.seed, task.id, sample)
         async with self._slots:
             episode = await self._episodes.run(task, replace(self._plan.params, seed=seed))
-        if self._on_episode and index is not None:
-            self._on_episode(index, task, episode)
         if episode.status == "failed":
             self._note_failure(f"{task.label}: {episode.error}")
-            return None
-        self._failures_in_a_row = 0
-        reply = Reply.from_episode(task, episode)
-        if self._cache is not None:
-            self._cache.add(task, sample, reply)
-        return reply
+        else:
+            self._failures_in_a_row = 0
+            if self._cache is not None:
+                self._cache.add(task, sample, Reply.from_episode(task, episode))
+        return episode
 
     def _note_failure(self, cause: str) -> None:
         self.failures.append(cause)
@@ -83,3 +100,10 @@ class Evaluator:
                 f"Stopped after {self._failures_in_a_row} failed episodes in a row. The same "
                 f"command resumes. The last: {cause}"
             )
+
+
+def _replies(group: Group) -> tuple[Task, Replies]:
+    task, episodes = group.task, group.trajectories
+    return task, tuple(
+        None if e.status == "failed" else Reply.from_episode(task, e) for e in episodes
+    )

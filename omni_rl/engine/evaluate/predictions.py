@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,14 @@ from omni_rl.data.tables.rows import Row, column_key
 from omni_rl.data.tables.tables import read_table
 from omni_rl.data.tables.text_files import EncodingError
 from omni_rl.engine.evaluate.replies import Reply
-from omni_rl.engine.evaluate.scorer import Replies
+from omni_rl.engine.evaluate.scorer import CONTROLS, HEARD, Replies
 
 # The others are the names that MMAU's README, MMAR and MMSU use.
 _OUTPUT_COLUMNS = ("model_output", "model_prediction", "answer_prediction", "response")
 
 
-@dataclass(frozen=True)
-class Prediction:
-    replies: Replies = ()
-    silent: Replies = ()  # given with the audio silenced
-
-
-def read_predictions(path: Path, encoding: str = "utf-8") -> dict[str, Prediction]:
-    """By id."""
+def read_predictions(path: Path, encoding: str = "utf-8") -> dict[str, dict[str, Replies]]:
+    """By id, the replies to the row as it is, and to each control."""
     if not path.is_file():
         raise UserError(f"predictions={path} is not a file.")
     try:
@@ -40,7 +34,7 @@ def read_predictions(path: Path, encoding: str = "utf-8") -> dict[str, Predictio
         raise UserError(
             f"Each row of {path} needs `id` and `model_output`. It has: {', '.join(table.columns)}."
         )
-    predictions: dict[str, Prediction] = {}
+    predictions: dict[str, dict[str, Replies]] = {}
     for index in range(table.length):
         row = table.read(index)
         try:
@@ -50,12 +44,11 @@ def read_predictions(path: Path, encoding: str = "utf-8") -> dict[str, Predictio
                 raise BadRowError(
                     f"a duplicate id, {task_id}. For several samples, make `model_output` a list."
                 )
-            replies = _replies(row, "model_outputs", column)
-            silent = _replies(row, "silent_outputs", "silent_output")
-            predictions[task_id] = Prediction(
-                _restored(replies, _list(row, "episodes")) or (None,),
-                _restored(silent, _list(row, "silent_episodes")),
-            )
+            heard = _restored(_replies(row, "model_outputs", column), _list(row, "episodes"))
+            predictions[task_id] = {HEARD: heard or (None,)}
+            for way in CONTROLS:
+                replies = _replies(row, f"{way}_outputs", f"{way}_output")
+                predictions[task_id][way] = _restored(replies, _list(row, f"{way}_episodes"))
         except BadRowError as error:
             raise UserError(f"{row.origin}: {error}") from None
     return predictions

@@ -17,7 +17,14 @@ from omni_rl.core.files import write_atomically, write_json
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory, digest
-from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer, Replies, Score, clustering
+from omni_rl.engine.evaluate.scorer import (
+    CONTROLS,
+    EvalRow,
+    MetricScorer,
+    Replies,
+    Score,
+    clustering,
+)
 from omni_rl.engine.evaluate.worst import worst_replies
 from omni_rl.engine.report.folders import PAIRING_FILE
 from omni_rl.engine.report.samples import MAX_MISTAKES
@@ -30,6 +37,13 @@ USUAL_BREAKDOWNS = (
     *("task", "difficulty", "sub-category", "category", "modality", "question_type"),
     *("source_dataset", "label", "language", "speaker"),
 )
+_HEADLINE = "headline"  # the set's own rule, which an environment's verdict overrules
+
+
+def accuracy_rules(data: DataOptions) -> dict[str, Accuracy]:
+    """Those whose verdicts a scorecard's rows must hold."""
+    by_text = {name: Accuracy.of(data, name) for name in ("official", data.own_rule)}
+    return {**by_text, _HEADLINE: Accuracy.of(data)}
 
 
 @dataclass(frozen=True)
@@ -56,14 +70,13 @@ class Scorecard:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of eval.json."""
-        scored = [row for row in self.rows if "accuracy" in row.counts]
-        replies = [reply for row in self.rows for reply in row.replies]
-        rewards = [reply.reward for reply in replies if reply and reply.reward is not None]
-        judged = [row for row in self.rows if _is_judged(row)]
-        by_text = ("official", getattr(self.data, "own_rule", "exact_alnum"))
-        rules = {name: Accuracy.of(self.data, name) for name in by_text}
-        rules[self._rule] = self._accuracy
-        clusters = clustering([row for row in self.rows if row.counts])
+        rows, accuracy = self.rows, self._scores.get("accuracy")
+        scored = [row for row in rows if "accuracy" in row.heard.counts]
+        judged = [row for row in rows if _is_judged(row)]
+        replies = [reply for row in rows for reply in row.heard.replies if reply]
+        rewards = [reply.reward for reply in replies if reply.reward is not None]
+        rules = {name: name for name in ("official", self.data.own_rule)} | {self._rule: _HEADLINE}
+        clusters = clustering([row for row in rows if row.heard.counts])
         return {
             "format_version": FORMAT_VERSION,
             "data": self.data.plugin,
@@ -71,26 +84,27 @@ class Scorecard:
             "scores": {name: self._entry(name) for name in self.scorer.chosen},
             "resampled": {"unit": clusters.unit, "count": clusters.count, "only": clusters.only},
             "rule": self._rule,
-            **_tally(scored, self._accuracy),
-            "silent_accuracy": self._scores["accuracy"].silent if scored else None,
-            "chance": chance([row.task for row in scored]),
-            "pass_at_k": _pass_at_ks(
-                [_verdicts(r.task, r.replies, self._accuracy) for r in scored]
-            ),
+            **_tally(scored),
+            **{f"{way}_accuracy": accuracy and accuracy.controls.get(way) for way in CONTROLS},
+            "chance": chance(rows),
+            "pass_at_k": _pass_at_ks([row.heard.verdicts[_HEADLINE] for row in scored]),
             "rules": {name: _tally(judged, rule) for name, rule in rules.items()},
             "by": {column: self._breakdown(column) for column in self._columns()},
             "reward": fmean(rewards) if rewards else None,
-            "metrics": means([reply.metrics for reply in replies if reply]),
-            "missing": replies.count(None) + sum(row.silent.count(None) for row in self.rows),
-            "truncated": sum(reply.truncated for reply in replies if reply),
-            "no_option": sum(self._names_no_option(r.task, x) for r in judged for x in r.replies),
-            "unscored": len(self.rows) - len(judged),
+            "metrics": means([reply.metrics for reply in replies]),
+            "missing": sum(
+                a.replies.count(None) for r in rows for a in (r.heard, *r.controls.values())
+            ),
+            "truncated": sum(reply.truncated for reply in replies),
+            "no_option": sum(
+                not self._named(row.task, reply)
+                for row in filter(self._has_options, judged)
+                for reply in filter(None, row.heard.replies)
+            ),
+            "unscored": len(rows) - len(judged),
             "malformed": len(judged) - len(scored),
             "malformed_replies": sum(
-                self._accuracy.verdict(row.task, as_trajectory(row.task, reply)) is None
-                for row in judged
-                if row.task.answer
-                for reply in row.replies
+                row.heard.verdicts[_HEADLINE].count(None) for row in judged if row.task.answer
             ),
         }
 
@@ -98,95 +112,77 @@ class Scorecard:
     def _scores(self) -> dict[str, Score]:
         return self.scorer.scores(self.rows)
 
-    @property
-    def _chosen_scores(self) -> list[str]:
-        return [name for name in self.scorer.chosen if name in self._scores]
-
-    @property
-    def _accuracy(self) -> Accuracy:
-        return Accuracy.of(self.data)
-
     @cached_property
     def _rule(self) -> str:
         """An environment that departs from `exact_alnum` has the last word."""
-        replies = (reply for row in self.rows if row.task.answer for reply in row.replies)
+        replies = (reply for row in self.rows if row.task.answer for reply in row.heard.replies)
         departs = any(reply and reply.verdict is not None for reply in replies)
         rule = self.data.headline_rule
         return "environment" if departs and rule == "exact_alnum" else rule
 
-    def _names_no_option(self, task: Task, reply: Reply | None) -> bool:
-        return reply is not None and self._has_options(task) and not self._named(task, reply)
-
-    def _has_options(self, task: Task) -> bool:
-        return bool(task.options and task.answer) and self._rule != "environment"
+    def _has_options(self, row: EvalRow) -> bool:
+        return bool(row.task.options and row.task.answer) and self._rule != "environment"
 
     def _named(self, task: Task, reply: Reply | None) -> str | None:
         """The option that would have to be the gold for the reply to be right."""
         golds = (task, *(replace(task, answer=each, references=()) for each in task.options))
-        rules = [self._accuracy]
-        if "choice" in (*self.scorer.chosen, getattr(self.data, "own_rule", None)):
+        rules, episode = [Accuracy.of(self.data)], as_trajectory(task, reply)
+        if "choice" in (*self.scorer.chosen, self.data.own_rule):
             rules.append(Accuracy.of(self.data, "choice"))
-        named = (g.answer for rule in rules for g in golds if _verdicts(g, (reply,), rule)[0])
-        return next(named, None)
+        return next((g.answer for rule in rules for g in golds if rule.verdict(g, episode)), None)
 
     def _entry(self, name: str) -> dict[str, Any]:
         score, options = self._scores.get(name), self.scorer.chosen[name]
         return {
             "value": score and score.value,
             "interval": score and list(score.interval),
-            "silent": score and score.silent,
+            **{way: score and score.controls.get(way) for way in CONTROLS},
             "rows": score.rows if score else 0,
             "failed": sum(name in row.failed_metrics for row in self.rows),
-            "higher_is_better": getattr(options, "higher_is_better", True),
-            "percent": getattr(options, "percent", False),
+            "higher_is_better": options.higher_is_better,
+            "percent": options.percent,
         }
 
     def _pairing(self) -> dict[str, Any]:
         """What the report needs to compare this evaluation with another."""
-        scores = {}
-        for name in self._chosen_scores:
-            options = self.scorer.chosen[name].model_dump_json(
-                exclude={"timeout", "on_error", "weight", "percent", "higher_is_better"}
-            )
-            score = self._scores[name]
-            scores[name] = {
-                "options": digest(options),
-                "is_ratio": score.is_ratio,
-                "terms": score.terms,
-            }
+        scores, free = {}, {"timeout", "on_error", "weight", "percent", "higher_is_better"}
+        for name, options in self.scorer.chosen.items():
+            if score := self._scores.get(name):
+                keys = digest(options.model_dump_json(exclude=free))
+                scores[name] = {"options": keys, "is_ratio": score.is_ratio, "terms": score.terms}
         return {"voices": {row.task.id: row.voice for row in self.rows}, "scores": scores}
 
     def _prediction(self, row: EvalRow) -> dict[str, Any]:
-        task, is_scored = row.task, _is_judged(row)
-        heard, silent = (
-            _verdicts(task, each, self._accuracy) for each in (row.replies, row.silent)
-        )
+        task, replies, verdicts = row.task, row.heard.replies, row.heard.verdicts[_HEADLINE]
         # Empty rather than absent: MMAU's scorer would leave the row out of its denominator.
-        first = row.replies[0] or Reply("")
+        first, is_judged = replies[0] or Reply(""), _is_judged(row)
         asked = next((m.text for m in reversed(task.messages) if m.role == "user"), "")
         entry = {"id": task.id, "question": asked, **task.metadata}
         entry |= {"id": task.id, "choices": list(task.options), "answer": task.answer}
         entry |= dict.fromkeys(["model_output", self.data.prediction_key], first.output)
         if first.reasoning is not None:
             entry["model_reasoning"] = first.reasoning
-        entry["correct"] = heard[0] if is_scored else None
-        if self._has_options(task):
-            entry["named_option"] = self._named(task, row.replies[0])
+        entry["correct"] = bool(verdicts[0]) if is_judged else None
+        if self._has_options(row):
+            entry["named_option"] = self._named(task, replies[0])
         entry["scores"] = {name: self.scorer.value(name, [row]) for name in self.scorer.chosen}
-        if len(row.replies) > 1:
-            entry["model_outputs"] = [reply and reply.output for reply in row.replies]
-            entry["correct_samples"] = sum(heard)
-        if row.silent:
-            entry["silent_output"] = row.silent[0] and row.silent[0].output
-            entry["silent_correct"] = silent[0] if is_scored else None
-        if len(row.silent) > 1:
-            entry["silent_outputs"] = [reply and reply.output for reply in row.silent]
-        return entry | _episodes("episodes", row.replies) | _episodes("silent_episodes", row.silent)
+        if len(replies) > 1:
+            entry["model_outputs"] = [reply and reply.output for reply in replies]
+            entry["correct_samples"] = sum(map(bool, verdicts))
+        episodes = _episodes("episodes", replies)
+        for way, control in row.controls.items():
+            outputs = [reply and reply.output for reply in control.replies]
+            entry[f"{way}_output"] = outputs[0]
+            entry[f"{way}_correct"] = bool(control.verdicts[_HEADLINE][0]) if is_judged else None
+            if len(outputs) > 1:
+                entry[f"{way}_outputs"] = outputs
+            episodes |= _episodes(f"{way}_episodes", control.replies)
+        return entry | episodes
 
     def _columns(self) -> Sequence[str]:
         known = {column for row in self.rows for column in row.task.metadata}
         if self.by is None:
-            usual = dict.fromkeys([*getattr(self.data, "breakdowns", ()), *USUAL_BREAKDOWNS])
+            usual = dict.fromkeys([*self.data.breakdowns, *USUAL_BREAKDOWNS])
             return [column for column in usual if column in known]
         if unknown := [column for column in self.by if column not in known]:
             hint = did_you_mean(unknown[0], known) if known else "The rows have no other columns."
@@ -195,13 +191,13 @@ class Scorecard:
 
     def _breakdown(self, column: str) -> dict[str, Any]:
         groups = defaultdict(list)
-        for row in (row for row in self.rows if row.counts):
+        for row in (row for row in self.rows if row.heard.counts):
             value = row.task.metadata.get(column)
             names = value if isinstance(value, list) else ["(none)" if value is None else value]
             groups[", ".join(map(str, names))].append(row)
         return {
             label: {
-                **_tally([row for row in rows if "accuracy" in row.counts], self._accuracy),
+                **_tally([row for row in rows if "accuracy" in row.heard.counts]),
                 "scores": {name: self.scorer.value(name, rows) for name in self.scorer.chosen},
             }
             for label, rows in sorted(groups.items())
@@ -224,18 +220,14 @@ def _episodes(key: str, replies: Replies) -> dict[str, Any]:
 
 
 def _is_judged(row: EvalRow) -> bool:
-    return bool(row.task.answer) or "accuracy" in row.counts
+    return bool(row.task.answer) or "accuracy" in row.heard.counts
 
 
-def _verdicts(task: Task, replies: Replies, rule: Accuracy) -> list[bool]:
-    return [bool(rule.verdict(task, as_trajectory(task, reply))) for reply in replies]
-
-
-def _tally(rows: Sequence[EvalRow], rule: Accuracy) -> dict[str, Any]:
+def _tally(rows: Sequence[EvalRow], rule: str = _HEADLINE) -> dict[str, Any]:
     """A question with several samples counts once, as the share of them that is correct."""
     shares, counted = [], []
     for row in sorted(rows, key=lambda row: row.task.id):  # as `MetricScorer.scores` has them
-        verdicts = [rule.verdict(row.task, as_trajectory(row.task, each)) for each in row.replies]
+        verdicts = row.heard.verdicts[rule]
         # With a gold answer, None is a reply that the rule leaves out.
         if kept := [bool(each) for each in verdicts if each is not None or not row.task.answer]:
             shares.append(fmean(kept))
@@ -249,16 +241,17 @@ def _tally(rows: Sequence[EvalRow], rule: Accuracy) -> dict[str, Any]:
     }
 
 
-def chance(tasks: Sequence[Task]) -> float | None:
+def chance(rows: Sequence[EvalRow]) -> float | None:
     """The accuracy of guessing among the options. An open question cannot be guessed."""
+    tasks = [row.task for row in rows if "accuracy" in row.heard.counts]
     if not any(task.options for task in tasks):
         return None
     return fmean(task.options.count(task.answer) / (len(task.options) or 1) for task in tasks)
 
 
-def _pass_at_ks(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
+def _pass_at_ks(verdicts: Sequence[Sequence[bool | None]]) -> dict[str, float]:
     if not verdicts:
         return {}
     most = min(map(len, verdicts))
     ks = sorted({most, *(2**power for power in range(most.bit_length()))})
-    return {str(k): fmean(pass_at_k(len(v), sum(v), k) for v in verdicts) for k in ks}
+    return {str(k): fmean(pass_at_k(len(v), sum(map(bool, v)), k) for v in verdicts) for k in ks}

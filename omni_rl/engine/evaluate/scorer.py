@@ -5,43 +5,54 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from omni_rl.core.options import DataOptions, MetricOptions, RewardOptions
-from omni_rl.core.protocols import Counts, Metric
-from omni_rl.core.types import Task
+from omni_rl.core.protocols import Counts, Reward
+from omni_rl.core.types import Group, Task
 from omni_rl.data.provenance import voice_of
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory
-from omni_rl.engine.rollout.plugin_calls import PluginCaller, SkippedCallError
-from omni_rl.metrics.accuracy import AccuracyOptions
-from omni_rl.metrics.mean import Mean, MeanReward
+from omni_rl.engine.rollout.rewards import RewardScorer, Skipped, apply
+from omni_rl.metrics.accuracy import Accuracy, AccuracyOptions, Mean
 from omni_rl.scoring import statistics
 from omni_rl.scoring.clusters import Clustering, Voice
 from omni_rl.scoring.edits import EditCounter
 
 Replies = tuple[Reply | None, ...]  # one for each sample; None is a reply that is missing
+# A row's index, then the task as it was put and its replies: under HEARD, and each control asked.
+Asked = tuple[int, Mapping[str, tuple[Task, Replies]]]
+
+HEARD = "heard"
+CONTROLS = ("silent",)  # the ways to ask a row again without its own sound
+BATCH_ROWS = 256  # scored at once; until then they keep their media in memory
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The replies to one way of asking a row."""
+
+    replies: Replies = ()
+    # By metric, for those that apply to the row, and averaged over the samples.
+    counts: dict[str, Counts] = field(default_factory=dict)
+    verdicts: Mapping[str, Sequence[bool | None]] = field(default_factory=dict)  # by rule
 
 
 @dataclass(frozen=True)
 class EvalRow:
-    """One question, its replies, and each metric's counts, averaged over the samples."""
-
     index: int  # in the split
     voice: Voice
     task: Task  # without its media, so that a whole set fits in memory
-    replies: Replies
-    silent: Replies  # with the audio silenced; empty if that was not asked, or there is no audio
-    counts: Mapping[str, Counts]  # by metric, for those that apply to the row
-    silent_counts: Mapping[str, Counts]  # of the same metrics; `counts` if `silent` is empty
-    failed_metrics: tuple[str, ...] = ()  # skipped by their `on_error`
+    heard: Answers
+    controls: Mapping[str, Answers]  # those that were asked; none for a row with no audio
+    failed_metrics: list[str] = field(default_factory=list)  # skipped by their `on_error`
 
 
 @dataclass(frozen=True)
 class Score:
     value: float
     interval: tuple[float, float]  # 95%
-    silent: float | None  # over the same rows; None if no row was silenced
+    controls: Mapping[str, float]  # over the same rows, for each that some row was asked
     rows: int
     terms: Mapping[str, Sequence[float]]  # by id; two evaluations are compared from these
     is_ratio: bool  # if so, any subset of the terms gives the score of those rows
@@ -52,52 +63,87 @@ class MetricScorer:
         self,
         chosen: Mapping[str, MetricOptions | RewardOptions],
         data: DataOptions,
-        rewards: Mapping[str, RewardOptions] | None = None,
+        rewards: RewardScorer,
         with_accuracy: bool = True,
+        rules: Mapping[str, Accuracy] | None = None,
     ) -> None:
-        """`rewards` are those that the episodes come with, which need no second call."""
-        self.chosen = chosen
+        """`rewards` builds the rewards among `chosen`. Each row gets the verdicts of `rules`."""
+        self.chosen, self._rewards, self._rules = chosen, rewards, rules or {}
         # Outside a mixture, eval.json and metrics.jsonl have accuracy whatever is chosen.
         self._options = {"accuracy": AccuracyOptions(), **chosen} if with_accuracy else chosen
-        self._metrics: dict[str, Metric] = {}
-        for name, options in self._options.items():
-            if isinstance(options, MetricOptions):
-                self._metrics[name] = options.build(data)
-            else:
-                is_logged = options == (rewards or {}).get(name)
-                self._metrics[name] = MeanReward(options.build(), name if is_logged else None)
-        self._caller = PluginCaller("metric", self._options)
+        self._metrics: dict[str, Any] = {
+            name: each.build(data)
+            if isinstance(each, MetricOptions)
+            else _MeanOf(rewards.build(each))
+            for name, each in self._options.items()
+        }
 
-    async def count(self, index: int, task: Task, replies: Replies, silent: Replies) -> EvalRow:
-        counts, silent_counts, failed = {}, {}, []
+    async def count(self, batch: Sequence[Asked]) -> list[EvalRow]:
+        """Each metric gets the whole batch at once, controls included."""
+        rows, groups = [], []
+        for index, ways in batch:
+            answers, task = {}, ways[HEARD][0]
+            for way, (put, replies) in ways.items():
+                episodes = tuple(as_trajectory(put, reply) for reply in replies)
+                verdicts = {
+                    n: [r.verdict(put, e) for e in episodes] for n, r in self._rules.items()
+                }
+                answers[way] = Answers(replies, verdicts=verdicts)
+                groups.append(Group(put, episodes))
+            messages = tuple(replace(m, parts=(m.text,)) for m in task.messages)
+            text_only = replace(task, messages=messages, raw_row={})
+            rows.append(EvalRow(index, voice_of(task), text_only, answers.pop(HEARD), answers))
         for name in self._metrics:
-            try:
-                if heard := await self._count(name, task, replies):
-                    muted = await self._count(name, task.silenced(), silent) if silent else heard
-                    # A row that cannot be judged in silence must not add to the gap.
-                    counts[name], silent_counts[name] = heard, muted or heard
-            except SkippedCallError:
-                failed.append(name)
-        messages = tuple(replace(m, parts=(m.text,)) for m in task.messages)
-        text_only = replace(task, messages=messages, raw_row={})
-        return EvalRow(
-            index, voice_of(task), text_only, replies, silent, counts, silent_counts, tuple(failed)
-        )
+            found = iter(await self._sample_counts(name, groups))
+            for row in rows:
+                heard, *others = each = [next(found) for _ in range(1 + len(row.controls))]
+                if any(isinstance(sample, Skipped) for samples in each for sample in samples):
+                    row.failed_metrics.append(name)
+                elif counts := _mean(heard):
+                    row.heard.counts[name] = counts
+                    for control, samples in zip(row.controls.values(), others, strict=True):
+                        # A row that cannot be judged in a control must not add to the gap.
+                        control.counts[name] = _mean(samples) or counts
+        return rows
+
+    async def _sample_counts(self, name: str, groups: Sequence[Group]) -> list[list[Any]]:
+        options, metric = self._options[name], self._metrics[name]
+        if not isinstance(metric, _MeanOf):
+            return await apply("metric", name, options, metric.count, groups)
+        # Validation has the value of a reward that it trains on, unless the episode failed.
+        values: list[list[Any]] = [
+            [each.rewards.get(name) for each in g.trajectories] for g in groups
+        ]
+        unknown = {
+            at: group
+            for at, group in enumerate(groups)
+            if self._rewards.applied(group.task.source).get(name) is not metric.reward
+            or any(each.status == "failed" for each in group.trajectories)
+        }
+        found = await apply("metric", name, options, metric.reward, list(unknown.values()))
+        for at, own in zip(unknown, found, strict=True):
+            values[at] = own
+        return [
+            [v if isinstance(v, Skipped | None) else {"sum": v, "rows": 1} for v in own]
+            for own in values
+        ]
 
     def value(self, name: str, rows: Iterable[EvalRow]) -> float | None:
         """The metric over those of `rows` that it applies to; None if there is none."""
-        counts = [row.counts[name] for row in rows if name in row.counts]
+        counts = [row.heard.counts[name] for row in rows if name in row.heard.counts]
         return float(self._metrics[name].reduce(_totals(counts))) if counts else None
 
     def scores(self, rows: Sequence[EvalRow]) -> dict[str, Score]:
         """By metric, for those that apply to some row."""
         # In the order of their ids, so that rounding does not depend on the order of a file.
         rows = sorted(rows, key=lambda row: row.task.id)
-        applicable = {name: [row for row in rows if name in row.counts] for name in self._metrics}
+        applicable = {
+            name: [row for row in rows if name in row.heard.counts] for name in self._metrics
+        }
         return {name: self._score(name, each) for name, each in applicable.items() if each}
 
     def _score(self, name: str, rows: Sequence[EvalRow]) -> Score:
-        metric, counts = self._metrics[name], [row.counts[name] for row in rows]
+        metric, counts = self._metrics[name], [row.heard.counts[name] for row in rows]
         value = float(metric.reduce(totals := _totals(counts)))
         clusters = clustering(rows).labels
         terms: statistics.Terms
@@ -113,23 +159,27 @@ class MetricScorer:
         else:
             terms = statistics.linear_terms(counts, totals, metric.reduce)
             interval = statistics.mean_interval(terms, clusters)
-        silent = float(metric.reduce(_totals([row.silent_counts[name] for row in rows])))
-        was_silenced = any(row.silent for row in rows)
+        controls = {}
+        for control in dict.fromkeys(control for row in rows for control in row.controls):
+            twins = (row.controls.get(control, row.heard).counts[name] for row in rows)
+            controls[control] = float(metric.reduce(_totals(twins)))
         by_id = {row.task.id: term for row, term in zip(rows, terms, strict=True)}
         is_ratio = isinstance(metric, EditCounter | Mean)
-        return Score(value, interval, silent if was_silenced else None, len(rows), by_id, is_ratio)
+        return Score(value, interval, controls, len(rows), by_id, is_ratio)
 
-    async def _count(self, name: str, task: Task, replies: Replies) -> Counts | None:
-        samples = []
-        for reply in replies:
-            count = partial(self._metrics[name].count, task, as_trajectory(task, reply))
-            if counts := await self._caller.call(name, task, count, several=True):
-                samples.append(counts)
-        return {key: total / len(samples) for key, total in _totals(samples).items()} or None
+
+@dataclass(frozen=True)
+class _MeanOf(Mean):
+    reward: Reward
 
 
 def clustering(rows: Sequence[EvalRow]) -> Clustering:
     return Clustering.of([row.voice for row in rows])
+
+
+def _mean(samples: Sequence[Counts | None]) -> Counts:
+    counted = [each for each in samples if each]
+    return {key: total / len(counted) for key, total in _totals(counted).items()}
 
 
 def _totals(rows: Iterable[Counts]) -> dict[str, float]:
@@ -142,5 +192,5 @@ def _totals(rows: Iterable[Counts]) -> dict[str, float]:
 
 def _is_share_of_samples(name: str, row: EvalRow) -> bool:
     """Whether the row's value could come from replies that each scored 0 or 1."""
-    right = row.counts[name]["sum"] * len(row.replies)
-    return 0 <= right <= len(row.replies) and math.isclose(right, round(right))
+    right = row.heard.counts[name]["sum"] * len(row.heard.replies)
+    return 0 <= right <= len(row.heard.replies) and math.isclose(right, round(right))

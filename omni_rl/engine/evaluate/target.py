@@ -37,9 +37,14 @@ class EvalTarget:
 
 @contextmanager
 def open_target(
-    options: ModelOptions, sampler: SamplerOptions, cluster: ClusterOptions, data: DataOptions
+    options: ModelOptions,
+    sampler: SamplerOptions,
+    cluster: ClusterOptions,
+    data: DataOptions,
+    loop: EventLoop | None = None,
 ) -> Iterator[EvalTarget]:
-    with EventLoop() as loop, ExitStack() as stack:
+    with ExitStack() as stack:
+        loop = loop or stack.enter_context(EventLoop())
         if isinstance(sampler, ServedSamplerOptions):
             served = sampler.model_copy(update={"model": sampler.model or options.path}).build()
             stack.callback(lambda: loop.run(served.close()))

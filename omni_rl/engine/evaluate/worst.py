@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.types import SAMPLE_RATE, Task
-from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer
+from omni_rl.engine.evaluate.scorer import CONTROLS, EvalRow, MetricScorer
 from omni_rl.engine.report.samples import MAX_CLIP_SECONDS, MAX_CLIPS, MAX_QUESTIONS
 
 
@@ -20,7 +20,7 @@ def worst_replies(
 ) -> list[dict[str, Any]]:
     """Entries of worst.json. `read` gives the task of a row's index, with its media."""
     name, options = next(iter(scorer.chosen.items()))
-    sign = 1 if getattr(options, "higher_is_better", True) else -1
+    sign = 1 if options.higher_is_better else -1
     values = [(value, row) for row in rows if (value := scorer.value(name, [row])) is not None]
     # For accuracy, a reward and an error rate alike, a reply at 1, or at 0, is flawless.
     flawed = [(value, row) for value, row in values if value != (1 if sign > 0 else 0)]
@@ -32,13 +32,14 @@ def worst_replies(
 
 def shown_reply(row: EvalRow, scorer: MetricScorer) -> dict[str, Any]:
     """A row's first reply, with all that the report shows beside it."""
+    counts, firsts = row.heard.counts, {way: each.replies[0] for way, each in row.controls.items()}
     return {
         "task_id": row.task.id,
         "prompt": "\n".join(message.text for message in row.task.messages),
         "answer": row.task.answer,
-        "response": row.replies[0].text if row.replies[0] else "",
-        "silent_response": row.silent[0].text if row.silent and row.silent[0] else None,
-        "correct": row.counts["accuracy"]["sum"] == 1 if "accuracy" in row.counts else None,
+        "response": first.text if (first := row.heard.replies[0]) else "",
+        **{f"{way}_response": (reply := firsts.get(way)) and reply.text for way in CONTROLS},
+        "correct": counts["accuracy"]["sum"] == 1 if "accuracy" in counts else None,
         "scores": {name: scorer.value(name, [row]) for name in scorer.chosen},
     }
 

@@ -65,7 +65,7 @@ class TrainOptions(Options):
         """What may rank checkpoints, in order of choice, and for each whether higher is better."""
         known = {}
         if self.algo.trains_on != "pairs":  # their validation samples no replies
-            known = {name: getattr(m, "higher_is_better", True) for name, m in self.metric.items()}
+            known = {name: m.higher_is_better for name, m in self.metric.items()}
             known |= {f"reward/{name}": True for name in ("mean", *self.reward)}
         if self.algo.trains_on != "rollouts":
             first = next(iter(known), "accuracy")

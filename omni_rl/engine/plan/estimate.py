@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from omni_rl.backend import (
     LocalSamplerOptions,
     RankedSamplerOptions,
 )
+from omni_rl.core.options import BatchRewardOptions
 from omni_rl.core.types import SAMPLE_RATE
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.learners.memory import trained_parameters
@@ -88,10 +89,7 @@ class Estimate:
                 sent["sampler's weights"] = sampler.get("weights", 0)
             phases = {"sampling": sampler, "training": training, "publishing": sent}
         host = _host_parts(options, size, sum(persistent.values()), sampler, checkpoint)
-        # The main process holds a teacher throughout, on the first device.
-        for key, other in options.algo.other_models().items():
-            is_beside = on_gpu and other.options.device != "cpu"
-            weights = {key.split(".")[-2]: _weight_bytes(other, is_beside)}
+        for is_beside, weights in _other_models(options, on_gpu):
             if is_beside or not on_gpu:
                 phases = {name: {**parts, **weights} for name, parts in phases.items()}
             else:
@@ -124,10 +122,20 @@ def _value_bytes(dtype: str, on_gpu: bool) -> int:
     return 2 if dtype == "bfloat16" or (dtype == "auto" and on_gpu) else 4
 
 
-def _weight_bytes(model: Model, on_gpu: bool) -> float:
-    from omni_rl.models.dimensions import model_size
+def _other_models(options: TrainOptions, on_gpu: bool) -> Iterator[tuple[bool, Parts]]:
+    """Teachers and reward models, which the main process holds, and whether on the first GPU."""
+    for key, other in options.algo.other_models().items():
+        from omni_rl.models.dimensions import model_size
 
-    return model_size(model).total * _value_bytes(model.options.dtype, on_gpu)
+        is_beside = on_gpu and other.options.device != "cpu"
+        value_bytes = _value_bytes(other.options.dtype, is_beside)
+        yield is_beside, {key.split(".")[-2]: model_size(other).total * value_bytes}
+    seen = set()
+    for group, chosen in (("reward", options.reward), ("metric", options.metric)):
+        for name, each in chosen.items():
+            if isinstance(each, BatchRewardOptions) and each.identity not in seen:
+                seen.add(each.identity)
+                yield on_gpu and each.device != "cpu", {f"{group} {name}": each.memory()}
 
 
 def _shares_weights(options: TrainOptions) -> bool:

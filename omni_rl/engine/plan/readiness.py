@@ -12,12 +12,14 @@ from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.objective import Needs
+from omni_rl.core.options import BatchRewardOptions
 from omni_rl.core.protocols import ColumnProvider, Loss
 from omni_rl.core.sequences import concatenated, mapped
 from omni_rl.core.types import Splits, Task
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TaskLoader, TokenizedSplit
 from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.checkpoints import (
     Checkpoints,
@@ -46,8 +48,11 @@ def needed_columns(options: TrainOptions, loss: Loss, providers: Sequence[Column
 
 
 def require_parts_build(options: TrainOptions) -> None:
-    """For a command that does not train: build what a run builds before its workers."""
-    RewardScorer(options.reward)
+    """For a command that does not train: build what a run does, short of loading weights."""
+    with EventLoop() as loop, RewardScorer(loop) as rewards:
+        for reward in options.reward.values():
+            if not isinstance(reward, BatchRewardOptions):
+                rewards.build(reward)
     loss = options.loss.build(options.algo.kl_in_loss)
     needed_columns(options, loss, options.algo.build().column_providers())
 
@@ -141,7 +146,7 @@ def run_inputs(options: TrainOptions, splits: Splits, model: Model) -> dict[str,
         parts = other.files.fingerprint(), settings_fingerprint(other.folder)
         inputs[f"the files of {key}"] = fingerprint(parts)
     for name, reward in options.reward.items():
-        if files := getattr(reward, "imported_files", None):
+        if files := reward.imported_files:
             inputs[f"the files that the reward {name} imports"] = fingerprint(files)
     return inputs
 

@@ -70,13 +70,17 @@ class TrainingDisplay:
         )
         self._bar.advance("  ".join(f"{_STEP_LABELS[n]} {metrics[n]:.3f}" for n in names))
 
-    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+    def validation(self, step: int, sets: Mapping[str, Mapping[str, float]]) -> None:
         scores = [
-            f"{key} {show_score(value, percent)}"
+            f"{val_key(of_set, shown)} {show_score(own[shown], percent)}"
             for name, percent in self._percent.items()
             for shown in (name, f"silent_{name}", *["chance"] * (name == "accuracy"))
-            for key, value in metrics.items()
-            if key.startswith("val/") and key.endswith(f"/{shown}") and "reward/" not in key
+            for of_set, own in sets.items()
+            if shown in own
         ]
         if scores:
             log.info("step %d  %s", step, "  ".join(scores))
+
+
+def val_key(of_set: str, name: str) -> str:
+    return f"val/{of_set}/{name}" if of_set else f"val/{name}"

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from omni_rl.core.errors import EpisodeError, PromptTooLongError, UserError
 from omni_rl.core.protocols import ChatSampler, Env, Sampler
 from omni_rl.core.seeds import derive_seed
-from omni_rl.core.types import Group, Message, SamplingParams, Task, Trajectory, Turn
-from omni_rl.engine.rollout.rewards import PartialRewards, RewardScorer
+from omni_rl.core.types import Group, Message, Routes, SamplingParams, Task, Trajectory, Turn
+from omni_rl.engine.rollout.rewards import RewardScorer
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -70,6 +71,10 @@ class TokenChat:
         if count > len(turn.ids):
             return None
         cut = replace(turn, ids=turn.ids[:count], logprobs=turn.logprobs[:count], truncated=False)
+        if turn.routes:  # the last id is never an input, so it has no route
+            cut = replace(
+                cut, routes=Routes(turn.routes.prompt, turn.routes.continuation[: count - 1])
+            )
         return cut, self._model.chat.decode(cut.ids)[: end_within(count)]
 
     async def close(self) -> None:
@@ -106,50 +111,59 @@ class EpisodePolicy:
         return await self._chat.chat(messages, params)
 
 
+@dataclass(frozen=True)
 class EpisodeRunner:
-    """`chat` is a served model, or a `TokenChat` around a sampler."""
-
-    def __init__(self, env: Env, chat: ChatSampler, rewards: RewardScorer | None = None) -> None:
-        self._env, self._chat = env, chat
-        self._rewards = rewards or RewardScorer({})
+    env: Env
+    chat: ChatSampler  # a served model, or a `TokenChat` around a sampler
+    rewards: RewardScorer | None = None
 
     async def run(self, task: Task, params: SamplingParams) -> Trajectory:
-        """One scored episode. A failure of its tools comes back as a failed trajectory."""
-        return (await self._rewards.finish(task, [await self._episode(task, params)]))[0]
+        """One episode, with its environment's rewards alone. If a tool fails, so does it."""
+        try:
+            episode = await self.env.rollout(task, EpisodePolicy(self.chat, params, task.template))
+        except EpisodeError as error:
+            episode = Trajectory(task.id, task.messages, status="failed", error=str(error))
+        episode, own = replace(episode, source=task.source), episode.rewards
+        if episode.status == "failed":
+            return episode
+        if episode.reward and not own:
+            raise UserError(
+                f"The environment set `reward` on {task.label}, which the total would replace. "
+                'Return it under a name instead, as in Trajectory(rewards={"own": value}).'
+            )
+        if not all(map(math.isfinite, own.values())):
+            return replace(episode, status="failed", rewards={}, error=f"rewards are {own}")
+        return replace(episode, reward=sum(own.values()))
 
     async def groups(self, tasks: Sequence[Task], size: int, params: SamplingParams) -> list[Group]:
-        """`size` episodes of each task. Their seeds follow from `params.seed` and the task's id."""
+        """`size` scored episodes of each task, with seeds from `params.seed` and the task's id."""
         started: Counter[str] = Counter()
         episodes = []
         for task in tasks:
             for _ in range(size):
                 seed = derive_seed(params.seed, task.id, started[task.id])
                 started[task.id] += 1
-                episodes.append(self._episode(task, replace(params, seed=seed)))
-        done = await together(episodes)
-        return await together(
-            self._group(task, done[i * size : (i + 1) * size]) for i, task in enumerate(tasks)
-        )
+                episodes.append(self.run(task, replace(params, seed=seed)))
+        done = iter(await together(episodes))
+        groups = [Group(task, tuple(islice(done, size))) for task in tasks]
+        if self.rewards is None:
+            return groups
+        return [
+            _failing_unscored(group) if self.rewards.applied(group.task.source) else group
+            for group in await self.rewards.score(groups)
+        ]
 
-    async def _episode(self, task: Task, params: SamplingParams) -> PartialRewards:
-        policy = EpisodePolicy(self._chat, params, task.template)
-        try:
-            trajectory = await self._env.rollout(task, policy)
-        except EpisodeError as error:
-            trajectory = Trajectory(task.id, task.messages, status="failed", error=str(error))
-        return await self._rewards.start(task, replace(trajectory, source=task.source))
 
-    async def _group(self, task: Task, episodes: Sequence[PartialRewards]) -> Group:
-        scored = await self._rewards.finish(task, episodes)
-        for at, each in enumerate(scored):
-            if self._rewards.names(task) and not each.rewards and each.status != "failed":
-                # No reward applied, so 0 would be an invented score.
-                error = f"No reward applies to a reply to {task.label}."
-                scored[at] = replace(each, status="failed", error=error)
-        return Group(task, tuple(scored))
-
-    async def close(self) -> None:
-        await self._env.close()
+def _failing_unscored(group: Group) -> Group:
+    """Where no reward applied, 0 would be an invented score."""
+    error = f"No reward applies to a reply to {group.task.label}."
+    episodes = (
+        each
+        if each.rewards or each.status == "failed"
+        else replace(each, status="failed", error=error)
+        for each in group.trajectories
+    )
+    return Group(group.task, tuple(episodes))
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:

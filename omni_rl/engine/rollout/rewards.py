@@ -1,99 +1,187 @@
-"""Scoring episodes: each reward that applies to the row, then their weighted total."""
+"""Building rewards, and scoring a batch of episodes. A call that fails never counts as 0."""
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
+from typing import Any
 
-from omni_rl.core.errors import UserError
-from omni_rl.core.options import RewardOptions
-from omni_rl.core.protocols import GroupReward
-from omni_rl.core.types import Task, Trajectory
-from omni_rl.engine.rollout.plugin_calls import PluginCaller, SkippedCallError
-
-PartialRewards = tuple[Trajectory, Mapping[str, float]]  # an episode, and the chosen rewards so far
+from omni_rl.core.errors import OmniError, UserError
+from omni_rl.core.options import BatchRewardOptions, MetricOptions, RewardOptions
+from omni_rl.core.protocols import BatchReward, GroupReward, Reward
+from omni_rl.core.types import Group, Trajectory
+from omni_rl.engine.rollout.event_loop import EventLoop, Overdue, call_each
 
 
-class RewardScorer:
-    """The total is the weighted mean of these rewards, plus any that the environment gave."""
+@dataclass(frozen=True)
+class Skipped:
+    """In place of a value: the call failed under `on_error=skip`, and its caller counts that."""
 
-    def __init__(
+    message: str
+
+
+class RewardScorer(ExitStack):
+    """Holds a command's rewards, each built once, and closes them when its block ends."""
+
+    def __init__(self, loop: EventLoop, device: str = "auto") -> None:
+        """`device` is the run's, as in `model.device`."""
+        super().__init__()
+        self._loop, self._device = loop, device
+        self._built: dict[tuple[type, str], Reward] = {}
+        self._chosen: dict[str, tuple[RewardOptions, Reward]] = {}
+        self._by_source: Mapping[str, Collection[str]] = {}
+
+    def choose(
         self,
         options: Mapping[str, RewardOptions],
         by_source: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """`by_source` names the rewards of each source of a mixture."""
-        self._options, self._by_source = options, by_source or {}
-        self._rewards = {name: reward.build() for name, reward in options.items()}
-        self._caller = PluginCaller("reward", options)
+        """The rewards that `score` adds, and the names of each source's."""
+        self._chosen = {name: (each, self.build(each)) for name, each in options.items()}
+        self._by_source = by_source or {}
 
-    def names(self, task: Task) -> list[str]:
-        own = self._by_source.get(task.source, self._options)
-        return [name for name in self._options if name in own]
+    def build(self, options: RewardOptions) -> Reward:
+        if (key := options.identity) not in self._built:
+            if isinstance(options, BatchRewardOptions):
+                options = options.model_copy(update={"device": self._device_of(options)})
+            self._built[key] = reward = options.build()
+            if isinstance(reward, BatchReward):
+                self.callback(self._close, reward)
+        return self._built[key]
 
-    async def score(self, task: Task, trajectory: Trajectory) -> Trajectory:
-        return (await self.finish(task, [await self.start(task, trajectory)]))[0]
+    def applied(self, source: str) -> dict[str, Reward]:
+        """The chosen rewards of a source's rows, by name."""
+        own = self._by_source.get(source, self._chosen)
+        return {name: reward for name, (_, reward) in self._chosen.items() if name in own}
 
-    async def start(self, task: Task, trajectory: Trajectory) -> PartialRewards:
-        """The rewards that need not wait for the rest of the episode's group."""
-        if trajectory.status == "failed":
-            return trajectory, {}
-        own = trajectory.rewards
-        if trajectory.reward and not own:
-            raise UserError(
-                f"The environment set `reward` on {task.label}, which the total would replace. "
-                'Return it under a name instead, as in Trajectory(rewards={"own": value}).'
-            )
-        if not all(map(math.isfinite, own.values())):
-            return replace(trajectory, status="failed", rewards={}, error=f"rewards are {own}"), {}
-        values = {}
-        for name in self.names(task):
-            if not isinstance(reward := self._rewards[name], GroupReward):
-                call = partial(reward, task, trajectory)
-                try:
-                    values[name] = float(await self._caller.call(name, task, call))
-                except SkippedCallError as error:
-                    return replace(trajectory, status="failed", error=str(error)), {}
-        return trajectory, values
+    async def score(self, groups: Sequence[Group]) -> list[Group]:
+        """The same episodes with their rewards. No reward is given one that has failed."""
+        episodes = [list(group.trajectories) for group in groups]
+        values: list[list[dict[str, float]]] = [[{} for _ in each] for each in episodes]
+        # Those that compare episodes come last, so that they see none that another reward fails.
+        for name, (options, reward) in sorted(
+            self._chosen.items(), key=lambda item: isinstance(item[1][1], GroupReward | BatchReward)
+        ):
+            live = {
+                g: [at for at, each in enumerate(episodes[g]) if each.status != "failed"]
+                for g, group in enumerate(groups)
+                if name in self.applied(group.task.source)
+            }
+            given = [Group(groups[g].task, tuple(episodes[g][at] for at in live[g])) for g in live]
+            found = await apply("reward", name, options, reward, given)
+            for g, own in zip(live, found, strict=True):
+                for at, value in zip(live[g], own, strict=True):
+                    if isinstance(value, Skipped):
+                        failed = replace(episodes[g][at], status="failed", error=value.message)
+                        episodes[g][at] = failed
+                    elif value is not None:
+                        values[g][at][name] = value
+        return [
+            Group(group.task, tuple(map(partial(self._with_total, group.task.source), own, found)))
+            for group, own, found in zip(groups, episodes, values, strict=True)
+        ]
 
-    async def finish(self, task: Task, group: Sequence[PartialRewards]) -> list[Trajectory]:
-        """Add the rewards that see the whole group, and the totals."""
-        episodes = [trajectory for trajectory, _ in group]
-        live = {at: each for at, each in enumerate(episodes) if each.status != "failed"}
-        values = {at: dict(group[at][1]) for at in live}
-        for name in self.names(task) if live else ():
-            if isinstance(reward := self._rewards[name], GroupReward):
-                call = partial(_applicable, reward, task, live)
-                try:
-                    found = await self._caller.call(name, task, call, several=True)
-                except SkippedCallError as error:
-                    return [
-                        replace(e, status="failed", error=e.error or str(error)) for e in episodes
-                    ]
-                for at, value in found.items():
-                    values[at][name] = value
-        for at, trajectory in live.items():
-            episodes[at] = self._with_total(task, trajectory, values[at])
-        return episodes
-
-    def _with_total(
-        self, task: Task, episode: Trajectory, values: Mapping[str, float]
-    ) -> Trajectory:
-        """A reward that does not apply adds nothing, and the others keep their weights."""
-        weights = {name: self._options[name].weight for name in self.names(task)}
-        values = {name: values[name] for name in weights if name in values}
+    def _with_total(self, source: str, episode: Trajectory, found: dict[str, float]) -> Trajectory:
+        """The weighted mean is added to the environment's. One that does not apply adds nothing."""
+        if episode.status == "failed":
+            return episode
+        weights = {name: self._chosen[name][0].weight for name in self.applied(source)}
+        values = {name: found[name] for name in weights if name in found}
         whole = sum(weights.values())
-        chosen = sum(weights[name] / whole * value for name, value in values.items())
-        total = sum(episode.rewards.values()) + chosen
+        total = episode.reward + sum(weights[n] / whole * value for n, value in values.items())
         return replace(episode, rewards={**episode.rewards, **values}, reward=total)
 
+    def _device_of(self, options: BatchRewardOptions) -> str:
+        if (device := self._device if options.device == "auto" else options.device) == "cpu":
+            return device
+        import torch
 
-async def _applicable(
-    reward: GroupReward, task: Task, episodes: Mapping[int, Trajectory]
-) -> dict[int, float]:
-    values = await reward.score_group(task, list(episodes.values()))
-    if len(values) != len(episodes):
-        raise ValueError(f"it returned {len(values)} values for {len(episodes)} replies")
-    return {at: float(v) for at, v in zip(episodes, values, strict=True) if v is not None}
+        if device == "cuda" and not torch.cuda.is_available():
+            raise UserError(f"{options.plugin} is to use cuda, but torch finds no GPU. Use cpu.")
+        return "cuda" if torch.cuda.is_available() else "cpu"
+
+    def _close(self, reward: BatchReward) -> None:
+        if inspect.iscoroutine(closing := reward.close()):
+            self._loop.run(closing)
+
+
+async def apply(
+    role: str,
+    name: str,
+    options: RewardOptions | MetricOptions,
+    function: Any,
+    groups: Sequence[Group],
+) -> list[list[Any]]:
+    """For each episode of each group: a reward's number or a metric's counts, None, or `Skipped`.
+
+    `function` is any kind of reward, or a metric's `count`. `role` is the key that chose it.
+    """
+
+    def failure(label: str, error: BaseException) -> Skipped:
+        is_late = isinstance(error, Overdue)
+        cause = f"no result in {options.seconds_allowed():g} s" if is_late else repr(error)
+        message = f"{role.title()} {name} failed on {label}: {cause}."
+        if options.on_error == "skip":
+            return Skipped(message)
+        if isinstance(error, UserError):
+            raise error
+        fix = f"To count such episodes and go on, set {role}.{name}.on_error=skip."
+        raise OmniError(f"{message} {fix}") from error
+
+    def checked(label: str, value: Any) -> Any:
+        try:
+            is_counts = isinstance(options, MetricOptions)
+            if value is None or all(map(math.isfinite, value.values() if is_counts else [value])):
+                return value if is_counts or value is None else float(value)
+            raise ValueError(f"it returned {value}")
+        except Exception as error:
+            return failure(label, error)
+
+    calls = list(_calls(function, [group for group in groups if group.trajectories]))
+    fail_fast, values = options.on_error == "error", {}
+    results = await call_each([call for call, _ in calls], options.seconds_allowed(), fail_fast)
+    for at, result in results.items():
+        labels = calls[at][1]
+        if isinstance(function, GroupReward | BatchReward):
+            result = _listed(result, len(labels))
+        elif not isinstance(result, BaseException):
+            result = [result]
+        if isinstance(result, BaseException):
+            label = labels[0] if len(set(labels)) == 1 else f"the batch from {labels[0]} on"
+            values[at] = [failure(label, result)] * len(labels)
+        else:
+            values[at] = list(map(checked, labels, result))
+    flat = (value for at in range(len(calls)) for value in values[at])
+    return [list(islice(flat, len(group.trajectories))) for group in groups]
+
+
+def _calls(function: Any, groups: Sequence[Group]) -> Iterator[tuple[Callable[[], Any], list[str]]]:
+    """A batch, cut into the calls that this kind of reward takes, with their episodes' rows."""
+    if isinstance(function, BatchReward):
+        if labels := [group.task.label for group in groups for _ in group.trajectories]:
+            yield partial(function.score, groups), labels
+        return
+    for group in groups:
+        task, episodes = group.task, list(group.trajectories)
+        if isinstance(function, GroupReward):
+            yield partial(function.score_group, task, episodes), [task.label] * len(episodes)
+        else:
+            yield from ((partial(function, task, each), [task.label]) for each in episodes)
+
+
+def _listed(result: Any, count: int) -> Any:
+    """A call's list of `count` values, or the error that it is."""
+    if isinstance(result, BaseException):
+        return result
+    if hasattr(result, "tolist"):  # an array or a tensor
+        result = result.tolist()
+    if not isinstance(result, Sequence) or isinstance(result, str | bytes):
+        return TypeError(f"it returned a {type(result).__name__}, not a list of values")
+    if len(result) != count:
+        return ValueError(f"it returned {len(result)} values for {count} replies")
+    return result

@@ -18,7 +18,7 @@ from omni_rl.core.files import flush, write_atomically, write_json
 from omni_rl.core.options import LoggerOptions
 from omni_rl.core.protocols import Logger, RunInfo
 from omni_rl.core.types import Example, Group, Task, Trajectory
-from omni_rl.engine.report.progress import TrainingDisplay
+from omni_rl.engine.report.progress import TrainingDisplay, val_key
 from omni_rl.media.audio import load_audio, wav_bytes
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ METRICS, ROLLOUTS, ANSWERS = _LOGS = "metrics.jsonl", "rollouts.jsonl", "samples
 
 @dataclass(frozen=True)
 class Validation:
-    metrics: Mapping[str, float]
+    scores: Mapping[str, Mapping[str, float]]  # by set; a run's only set is ""
     # A few episodes for the trackers, each with its line of samples/answers.jsonl.
     samples: Sequence[tuple[Group, Mapping[str, Any]]] = ()
     worst: Sequence[Mapping[str, Any]] = ()  # entries of worst.json
 
-    def plus(self, prefix: str, other: Validation) -> Validation:
-        """Both together, with `other`'s metrics under `prefix`."""
-        metrics = {**self.metrics, **{f"{prefix}/{k}": v for k, v in other.metrics.items()}}
-        return Validation(metrics, [*self.samples, *other.samples], [*self.worst, *other.worst])
+    @property
+    def metrics(self) -> dict[str, float]:
+        """As they are logged."""
+        return {val_key(s, n): v for s, own in self.scores.items() for n, v in own.items()}
 
     def score(self, ranking: Mapping[str, bool]) -> tuple[str, float] | None:
         """The first metric of `ranking` that was measured, and its mean over the sets.
@@ -47,9 +47,13 @@ class Validation:
         `ranking` says for each whether higher is better. The score is negated if not.
         """
         for name, higher_is_better in ranking.items():
-            sets = (key.removesuffix("rows") for key in self.metrics if key.endswith("/rows"))
-            prefixes = dict.fromkeys([*sets, "val/"])  # `name` may start with a set's
-            if values := [self.metrics[p + name] for p in prefixes if p + name in self.metrics]:
+            values = [
+                value
+                for of_set, own in self.scores.items()
+                for metric, value in own.items()
+                if name in (metric, f"{of_set}/{metric}")
+            ]
+            if values:
                 return name, fmean(values) if higher_is_better else -fmean(values)
         return None
 
@@ -123,7 +127,7 @@ class RunLogger:
 
     def _show(self, step: int, metrics: Mapping[str, float], validation: Validation) -> None:
         """To the terminal, the report's files and the trackers."""
-        self._display.validation(step, metrics)
+        self._display.validation(step, validation.scores)
         if samples := validation.samples:
             write_json(self._folder / "worst.json", {"step": step, "replies": validation.worst})
         lines = ({"step": step, **line, "clips": self._save_clips(g.task)} for g, line in samples)

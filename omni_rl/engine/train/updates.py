@@ -58,10 +58,13 @@ class Updater:
 
     def update(self, batches: Sequence[Sequence[Example]], lr: float) -> dict[str, float]:
         """Train on each batch in turn. The metrics are means over the updates that were applied."""
+        import torch
+
         applied: list[Mapping[str, float]] = []
         algo_metrics: Mapping[str, float] = {}
         for batch in batches:
-            result = self.learner.train_step(batch, self.algo.objective(self.loss), lr)
+            with torch.enable_grad():  # a reward, or the calling program, may have turned it off
+                result = self.learner.train_step(batch, self.algo.objective(self.loss), lr)
             if math.isfinite(result.grad_norm):
                 algo_metrics = self.algo.observe(result)
                 own = {"loss": result.loss, "grad_norm": result.grad_norm, **result.means}

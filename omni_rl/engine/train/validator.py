@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import torch
 from omni_rl.core.objective import count_denominator
 from omni_rl.core.options import TrainsOn
 from omni_rl.core.protocols import Loss
-from omni_rl.core.types import Example, Group, Task, Trajectory
+from omni_rl.core.types import Example
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
 from omni_rl.engine.evaluate.replies import Reply
@@ -29,7 +30,6 @@ from omni_rl.models.forward.head import TargetLogprobs
 
 Check = Callable[[], None]
 _CHUNK = 128  # rows in memory at once
-_SAMPLES = 8  # answers kept for the report and the trackers
 
 
 def _go_on() -> None:
@@ -46,15 +46,20 @@ class Validator:
 
     def run(self, step: int, may_stop: Check = _go_on) -> Validation:
         """Every set, with `step`'s weights. `may_stop` is called often, and raises on a signal."""
-        total = Validation({})
+        scores: dict[str, dict[str, float]] = {}
+        samples: list[Any] = []
+        worst: list[Any] = []
         for name, rows in self.sets.items():
             may_stop()
-            prefix = "val" if len(self.sets) == len(self.scorers) == 1 else f"val/{name}"
+            own = scores["" if len(self.sets) == len(self.scorers) == 1 else name] = {}
             if self.trains_on != "pairs":
-                total = total.plus(prefix, self.answers(rows, step, True, may_stop, name))
+                answers = self.answers(rows, step, True, may_stop, name)
+                own |= answers.scores[""]
+                samples += answers.samples
+                worst += answers.worst
             if self.trains_on != "rollouts":
-                total = total.plus(prefix, self._loss(rows, may_stop))
-        return total
+                own |= self._loss(rows, may_stop)
+        return Validation(scores, samples, worst)
 
     def answers(
         self,
@@ -65,16 +70,12 @@ class Validator:
         name: str = "",
     ) -> Validation:
         """The chosen metrics of greedy replies. In a mixture, `name` starts with the source's."""
-        rollouts, scorer = (
-            self.rollouts,
-            self.scorers.get(name.partition("/")[0]) or self.scorers[""],
-        )
+        rollouts, scorer = self.rollouts, self.scorers.get(name.partition("/")[0], self.scorers[""])
         rollouts.publish(step)
         plan = EvalPlan(replace(rollouts.params, temperature=0.0, seed=0), silent=silent)
-        answers = validate_answers(rows, rollouts.episodes, scorer, plan, may_stop)
-        return rollouts.loop.run(answers)
+        return rollouts.loop.run(validate_answers(rows, rollouts.episodes, scorer, plan, may_stop))
 
-    def _loss(self, rows: TokenizedSplit, may_stop: Check) -> Validation:
+    def _loss(self, rows: TokenizedSplit, may_stop: Check) -> dict[str, float]:
         """The loss and its named means. Those of the silenced prompts start with `silent_`."""
         loss, sums = self.updater.algo.objective(self.updater.loss), Counter[str]()
         denominator = used = audible = 0
@@ -94,7 +95,7 @@ class Validator:
             denominator += count_denominator(examples, loss.denominator)
             used += len(chunk)
         names = (name for name in sums if audible or not name.startswith("silent_"))
-        return Validation({n: sums[n] / denominator for n in names} | _row_counts(rows, used))
+        return {n: sums[n] / denominator for n in names} | _row_counts(rows, used)
 
     def _loss_sums(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
         examples = self.updater.add_columns(examples, loss.needs - {"old"})
@@ -113,32 +114,24 @@ async def validate_answers(
     may_stop: Check = _go_on,
 ) -> Validation:
     """Each metric with its interval and its silent twin, and the episodes' own means."""
-    first: dict[int, Group] = {}
-
-    def keep_first(index: int, task: Task, trajectory: Trajectory) -> None:
-        first[index] = Group(task, (trajectory,))
-        if len(first) > _SAMPLES:
-            del first[max(first)]
-
-    tasks = ((index, row.task) for index, row in rows.usable(may_stop))
-    done = await Evaluator(episodes, scorer, plan, on_episode=keep_first).run(tasks)
+    evaluator = Evaluator(episodes, scorer, plan)
+    done = await evaluator.run((index, row.task) for index, row in rows.usable(may_stop))
     metrics = _episode_means(done) | _row_counts(rows, len(done))
     for name, score in scorer.scores(done).items():
         metrics[name] = score.value
         metrics[f"{name}_low"], metrics[f"{name}_high"] = score.interval
-        if score.silent is not None:
-            metrics[f"silent_{name}"] = score.silent
-    clusters = clustering([row for row in done if row.counts])
+        metrics |= {f"{way}_{name}": value for way, value in score.controls.items()}
+    clusters = clustering([row for row in done if row.heard.counts])
     if clusters.only:
         metrics[f"{clusters.only}s"] = 1
     if clusters.unit != "rows":
         metrics[clusters.unit] = clusters.count
-    if (guessing := chance([row.task for row in done if "accuracy" in row.counts])) is not None:
+    if (guessing := chance(done)) is not None:
         metrics["chance"] = guessing
     metrics |= Counter(f"{name}_failed" for row in done for name in row.failed_metrics)
-    samples = [(first[row.index], shown_reply(row, scorer)) for row in done[:_SAMPLES]]
+    samples = [(g, shown_reply(r, scorer)) for g, r in zip(evaluator.samples, done, strict=False)]
     worst = worst_replies(done, scorer, rows.split.__getitem__)
-    return Validation(dict(sorted(metrics.items())), samples, worst)
+    return Validation({"": dict(sorted(metrics.items()))}, samples, worst)
 
 
 def _row_counts(rows: TokenizedSplit, used: int) -> dict[str, float]:
@@ -148,14 +141,15 @@ def _row_counts(rows: TokenizedSplit, used: int) -> dict[str, float]:
 def _episode_means(rows: Sequence[EvalRow]) -> dict[str, float]:
     """As a training step logs them, over the episodes that did not fail."""
     values: list[Mapping[str, float]] = []
-    was_silenced = any(row.silent for row in rows)
+    controls = dict.fromkeys(way for row in rows for way in row.controls)
     for row in rows:
-        if heard := row.replies[0]:
+        if heard := row.heard.replies[0]:
             values += [_rewards("reward", heard), heard.metrics]
             values.append({"response/truncated": heard.truncated})
-            if was_silenced:
-                values.append(_rewards("silent_reward", next(filter(None, row.silent), heard)))
-    return {**means(values), "episodes/failed": sum(row.replies[0] is None for row in rows)}
+            for way in controls:
+                twin = row.controls.get(way, row.heard).replies[0]
+                values.append(_rewards(f"{way}_reward", twin or heard))
+    return {**means(values), "episodes/failed": sum(not row.heard.replies[0] for row in rows)}
 
 
 def _rewards(prefix: str, reply: Reply) -> dict[str, float]:
