@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,8 +68,10 @@ def with_data(options: DataOptions, data: Any) -> DataOptions:
 def _datasets_by_split(data: Any) -> Mapping[str, Any] | None:
     """None for data that is not from `datasets`, which is slow to import."""
     by_split = data if isinstance(data, Mapping) else {"train": data}
-    module, first = sys.modules.get("datasets"), next(iter(by_split.values()), None)
-    if not module or not isinstance(first, module.Dataset | module.IterableDataset):
+    if not any(
+        kind.__module__.startswith("datasets.")
+        for kind in type(next(iter(by_split.values()), None)).__mro__
+    ):
         return None
     if not all(hasattr(rows, "_fingerprint") for rows in by_split.values()):
         raise UserError(

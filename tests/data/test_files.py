@@ -221,3 +221,10 @@ def test_an_absurd_line_of_json_is_refused_before_it_is_parsed(tmp_path):
 def test_one_object_on_one_line_is_still_a_row(tmp_path):
     (tmp_path / "q.json").write_text(json.dumps(question(data=[{"note": 1}])))
     assert [task.id for task in read(tmp_path / "q.json")] == ["q0"]
+
+
+def test_a_row_of_a_json_array_has_the_size_limit_of_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("omni_rl.data.tables.json_tables.MAX_ROW_CHARS", 200)
+    (tmp_path / "q.json").write_text(json.dumps([question(), question(1, question="?" * 200)]))
+    tasks = McqOptions(path=str(tmp_path / "q.json")).build().train
+    assert faults(tasks) == ["q.json, row 2: over 200 characters long."]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
@@ -36,7 +37,10 @@ def json_records(file: TextIO, name: str, expected: Collection[str]) -> Iterator
                 raise UserError(f"{name}: {error} Save it with one object a line.") from None
             file.seek(0)  # read as lines, it says which one is at fault
         else:
-            yield from (_record(name, number, row) for number, row in enumerate(rows, 1))
+            too_long = BadRowError(f"over {MAX_ROW_CHARS:,} characters long.")
+            for number, row in enumerate(rows, 1):
+                origin, cells = _record(name, number, row)
+                yield origin, too_long if len(json.dumps(row)) > MAX_ROW_CHARS else cells
             return
     for number, line in enumerate(read_lines(file, name), 1):
         try:
