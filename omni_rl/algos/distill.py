@@ -15,7 +15,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.objective import Needs, StepResult
-from omni_rl.core.options import Options
+from omni_rl.core.options import Device, Options
 from omni_rl.core.protocols import Algo, ColumnProvider
 from omni_rl.core.types import Example, Floats, Group, Message, Task
 from omni_rl.models.options import AutoModelOptions
@@ -30,7 +30,7 @@ class TeacherOptions(Options):
     """A Hub id or a folder, of a model with the student's tokenizer."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """As `model.dtype`."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     """Where the main process holds it. `auto` takes a GPU if there is one."""
 
     @field_validator("path")
@@ -134,11 +134,11 @@ class Distill(Algo):
     def column_providers(self) -> Sequence[ColumnProvider]:
         return [self._teacher]
 
-    def keeps(self, group: Group) -> bool:
-        if any(len(trajectory.turns) > 1 for trajectory in group.trajectories):
+    def examples(self, groups: Sequence[Group]) -> Sequence[Example]:
+        if any(len(each.turns) > 1 for group in groups for each in group.trajectories):
             raise UserError("algo=distill takes episodes of one turn. Use env=single_turn.")
-        self._teacher.tasks[group.task.id] = group.task
-        return True
+        self._teacher.tasks = {group.task.id: group.task for group in groups}
+        return super().examples(groups)
 
     def annotate(self, examples: Sequence[Example]) -> Sequence[Example]:
         gaps = [e.columns["teacher"] - np.asarray(e.sampler_logprobs, np.float64) for e in examples]
@@ -165,8 +165,7 @@ class Teacher:
     def __call__(self, examples: Sequence[Example]) -> Sequence[Floats]:
         """One pass for each group, behind one copy of its prompt."""
         scores: dict[int, Floats] = {}
-        while self.tasks:
-            _, task = self.tasks.popitem()
+        for task in self.tasks.values():
             if places := [at for at, e in enumerate(examples) if e.group == task.id]:
                 found = self._score(task, [examples[at] for at in places])
                 scores.update(zip(places, found, strict=True))

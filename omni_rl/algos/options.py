@@ -6,15 +6,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import (
-    PositiveInt,
-)
+from pydantic import PositiveInt
 
 from omni_rl.core.objective import KlPenalty, Needs
 from omni_rl.core.options import PluginOptions, TrainsOn
-from omni_rl.core.protocols import (
-    Algo,
-)
+from omni_rl.core.protocols import Algo
 from omni_rl.core.types import Task
 
 if TYPE_CHECKING:

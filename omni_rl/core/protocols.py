@@ -19,6 +19,7 @@ from omni_rl.core.types import (
     Task,
     Trajectory,
     Turn,
+    trajectory_examples,
 )
 
 if TYPE_CHECKING:
@@ -207,6 +208,16 @@ class Algo:
     def keeps(self, group: Group) -> bool:
         """Whether to train on a scored group. One that is turned down is replaced."""
         return True
+
+    def examples(self, groups: Sequence[Group]) -> Sequence[Example]:
+        """From a step's kept groups. `Example.episode` counts their episodes, failed ones too."""
+        episodes = enumerate(each for group in groups for each in group.trajectories)
+        return [
+            example
+            for at, episode in episodes
+            if episode.status != "failed"
+            for example in trajectory_examples(episode, at)
+        ]
 
     def annotate(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Add advantages to a whole step's examples, which have their log-probabilities."""

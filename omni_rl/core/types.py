@@ -300,6 +300,7 @@ class Example:
     # By name: `old` is the learner's before this step's updates, and `reference` the reference's.
     columns: Mapping[str, Floats] = field(default_factory=dict)
     routes: Routes | None = None  # the policy replays them, and the reference does not
+    turn_indices: tuple[int, ...] = ()  # of each sampled target, in `Trajectory.turns`
 
     def with_column(self, name: str, values: Floats) -> Example:
         if len(values) != self.target_count:
@@ -313,7 +314,9 @@ class Example:
         return sum(self.mask)
 
 
-def turn_example(turn: Turn, group: str, episode: int = 0, reward: float = 0.0) -> Example:
+def turn_example(
+    turn: Turn, group: str, episode: int = 0, reward: float = 0.0, index: int = 0
+) -> Example:
     """The example that trains on one turn's sampled ids."""
     return Example(
         group=group,
@@ -324,13 +327,15 @@ def turn_example(turn: Turn, group: str, episode: int = 0, reward: float = 0.0) 
         temperature=turn.temperature,
         reward=reward,
         sampler_logprobs=np.array(turn.logprobs, dtype=np.float32),
+        turn_indices=(index,) * len(turn.ids),
         routes=turn.routes,
     )
 
 
 def trajectory_examples(trajectory: Trajectory, episode: int = 0) -> list[Example]:
     group, reward = trajectory.task_id, trajectory.reward
-    return merge_turns(turn_example(turn, group, episode, reward) for turn in trajectory.turns)
+    turns = enumerate(trajectory.turns)
+    return merge_turns(turn_example(turn, group, episode, reward, at) for at, turn in turns)
 
 
 def merge_turns(turns: Iterable[Example]) -> list[Example]:
@@ -361,4 +366,5 @@ def _extend(earlier: Example, later: Example) -> Example | None:
         continuation=earlier.continuation + observation + later.continuation,
         mask=earlier.mask + (False,) * len(observation) + later.mask,
         sampler_logprobs=np.concatenate(sampled) if sampled else None,
+        turn_indices=earlier.turn_indices + later.turn_indices,
     )

@@ -24,12 +24,14 @@ def rows(tmp_path):
 def test_an_advantage_is_stock_transformers_on_the_transcript_less_the_student(tiny, rows):
     model = tiny("qwen2_5_omni")
     options = DistillOptions(teacher={"path": str(model.folder)})
-    algo, examples, tasks = options.build(), [], McqOptions(path=rows).build().train
-    for task in tasks:
-        assert algo.keeps(Group(task, (Trajectory(task.id, ()),)))
-        for ids in ((40, 41, 42), (43,)):
-            turn = Turn(model.render(task.messages), ids, (-1.5,) * len(ids), 1.0, 0)
-            examples.append(turn_example(turn, task.id))
+    algo, tasks = options.build(), McqOptions(path=rows).build().train
+
+    def episode(task, *ids):
+        turn = Turn(model.render(task.messages), ids, (-1.5,) * len(ids), 1.0, 0)
+        return Trajectory(task.id, (Message("assistant", ("",), turn),))
+
+    examples = algo.examples([Group(t, (episode(t, 40, 41, 42), episode(t, 43))) for t in tasks])
+    assert len(examples) == 4
     updater = Updater(None, algo, None, algo.column_providers())
     stock = model.network_class.from_pretrained(model.folder, dtype=torch.float32)
     for number, example in enumerate(algo.annotate(updater.add_columns(examples, options.needs))):

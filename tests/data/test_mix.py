@@ -11,7 +11,7 @@ from omni_rl import UserError
 from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.config.validation import restore
-from omni_rl.engine.dataset.order import RowOrder, Share
+from omni_rl.engine.dataset.loader import RowOrder, Share
 from omni_rl.engine.dataset.splits import open_splits
 from tests.support.runs import assert_same_run, at_step, lines
 from tests.support.tables import question, write_clip, write_jsonl

@@ -20,6 +20,7 @@ from omni_rl.core.types import (
     trajectory_examples,
     turn_example,
 )
+from omni_rl.engine.rollout.episodes import TokenChat
 from omni_rl.learners.options import TorchLearnerOptions
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.samplers.options import TorchSamplerOptions
@@ -152,3 +153,26 @@ def test_a_dense_model_and_another_package_s_sampler_are_refused(
 
     with pytest.raises(UserError, match="sampler=other does not report its experts"):
         Other(plugin="other").with_routes()
+
+
+def test_a_stop_text_cuts_the_routes_with_the_ids(tiny):
+    model, messages = tiny(MOE), [Message("user", ("Go on.",))]
+    sampler = TorchSamplerOptions().with_routes().build(model)
+
+    class RunsPast:
+        async def sample(self, prompt, params):
+            return await sampler.sample(prompt, replace(params, stop=()))
+
+    def reply(*stop):
+        params = SamplingParams(12, 1.0, 0, stop=stop)
+        return asyncio.run(TokenChat(model, RunsPast(), 99).chat(messages, params)).turn
+
+    whole = reply()
+    cut = reply(model.chat.decode(whole.ids[:6]))
+    assert 1 < len(cut.ids) < len(whole.ids)
+    routes = whole.routes.continuation[: len(cut.ids) - 1]
+    np.testing.assert_array_equal(cut.routes.continuation, routes)
+    learner = TorchLearnerOptions().build(LearnerSetup(model, OptimOptions(), False, 0))
+    np.testing.assert_allclose(
+        learner.logprobs([turn_example(cut, "")])[0], cut.logprobs, atol=1e-4
+    )

@@ -32,10 +32,9 @@ from omni_rl.engine.storage.checkpoints import Checkpoints, CheckpointState
 from omni_rl.engine.storage.inputs import open_base
 from omni_rl.engine.storage.run_logger import RunLogger
 from omni_rl.engine.train.checkpointer import Checkpointer
-from omni_rl.engine.train.lagged_source import LaggedSource
 from omni_rl.engine.train.loop import Trainer
 from omni_rl.engine.train.preflight import default_tolerance, preflight
-from omni_rl.engine.train.sources import BatchSource, DatasetSource, Rollouts, RolloutSource
+from omni_rl.engine.train.sources import BatchSource, LaggedSource, Rollouts, RolloutSource
 from omni_rl.engine.train.updates import Updater
 from omni_rl.engine.train.validator import Validator
 from omni_rl.models.base import Model
@@ -90,10 +89,10 @@ def build_trainer(
     publish = lru_cache(maxsize=1)(workers.publish)
     rollouts = Rollouts(EpisodeRunner(env, chat, rewards), params, publish, loop)
 
-    source: BatchSource = DatasetSource(loader, options.algo, splits.digest)
+    source = BatchSource(loader, options.algo, splits.digest)
     if options.algo.trains_on == "rollouts":
-        sampled = RolloutSource(loader, options.algo, splits.digest, rollouts, algo.keeps)
-        source = LaggedSource(sampled) if options.algo.samples_ahead else sampled
+        kind = LaggedSource if options.algo.samples_ahead else RolloutSource
+        source = kind(loader, options.algo, splits.digest, rollouts, algo)
     shipped = replace(params, max_new_tokens=model.reply_limit or params.max_new_tokens)
     validator = Validator(
         sets, options.algo.trains_on, replace(rollouts, params=shipped), scorers, updater

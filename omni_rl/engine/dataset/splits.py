@@ -15,7 +15,7 @@ from omni_rl.core.sequences import LazySequence, concatenated, mapped
 from omni_rl.core.types import Splits, Task
 from omni_rl.data.mix import MixedSplits, sources_of
 from omni_rl.engine.dataset.hold_out import SPARE_SHARE, choose_rows, count_speakers, hold_out
-from omni_rl.engine.dataset.order import Share
+from omni_rl.engine.dataset.loader import Share
 from omni_rl.engine.dataset.prompts import with_prompt_settings
 from omni_rl.engine.dataset.scan import Scan, sample_rows, scan_rows, text_hash
 from omni_rl.engine.dataset.traces import Indices, Mask, Traces

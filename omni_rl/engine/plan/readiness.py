@@ -28,7 +28,7 @@ from omni_rl.engine.storage.checkpoints import (
     verified,
 )
 from omni_rl.engine.storage.inputs import WEIGHTS, clips_fingerprint, open_base, require_same_inputs
-from omni_rl.engine.train.sources import DatasetSource
+from omni_rl.engine.train.sources import require_same_data
 from omni_rl.engine.train.updates import require_providers
 from omni_rl.models.options import settings_fingerprint
 
@@ -155,8 +155,7 @@ def require_resumable(
     options: TrainOptions, state: CheckpointState, splits: ScannedSplits, model: Model
 ) -> None:
     """Refuse data, models or rewards that have changed since `state` was saved."""
-    with closing(TaskLoader(TokenizedSplit(splits.train, model, options.data), 0)) as loader:
-        DatasetSource(loader, options.algo, splits.digest).require_same_data(state.source)
+    require_same_data(state.source, len(splits.train), splits.digest)
     if has_weights(model):
         model = open_base(options.model, state, model)
     require_same_inputs(state, run_inputs(options, splits, model))

@@ -10,18 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from omni_rl.core.types import Media, MediaSpan, Message, Prompt, Routes, Trajectory, Turn, Waveform
+from omni_rl.core.types import (
+    Example,
+    Media,
+    MediaSpan,
+    Message,
+    Prompt,
+    Routes,
+    Trajectory,
+    Turn,
+    Waveform,
+)
 
 _RECORDS, _CLIPS = "sampled_batch.json", "sampled_batch.npz"
 _TYPE = "\0type"  # no reward or metric has this name
 _CLASSES: dict[str, Any] = {
     cls.__name__: cls
-    for cls in (Trajectory, Message, Turn, Routes, Prompt, MediaSpan, Media, Waveform)
+    for cls in (Example, Trajectory, Message, Turn, Routes, Prompt, MediaSpan, Media, Waveform)
 }
 
 
 def write_sampled_batch(folder: Path, content: Any) -> None:
-    """`content` is JSON values, with trajectories anywhere among them."""
+    """`content` is JSON values, with trajectories and examples anywhere among them."""
     clips: dict[str, Any] = {}  # those that are not files; a group's episodes share one copy
 
     def encode(value: Any) -> Any:

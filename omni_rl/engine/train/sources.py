@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.errors import UserError
+from omni_rl.core.protocols import Algo
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Example, Group, SamplingParams, Trajectory, trajectory_examples
 from omni_rl.engine.dataset.loader import TaskLoader, TokenizedTask
-from omni_rl.engine.rollout.episodes import EpisodeRunner, group_metrics
+from omni_rl.engine.rollout.episodes import EpisodeRunner, group_metrics, together
 from omni_rl.engine.rollout.event_loop import EventLoop
+from omni_rl.engine.storage.sampled_batch import read_sampled_batch, write_sampled_batch
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -30,27 +35,6 @@ class Batch:
     # Every episode that was run, trained on or not. `Example.episode` indexes this.
     trajectories: Sequence[Trajectory] = ()
     failure: str = ""  # why there are no examples, if there are none
-
-
-class BatchSource(Protocol):
-    def next(self, step: int) -> Batch:
-        """The batch of `step`, counted from 1."""
-
-    def while_training(self, step: int, train: Callable[[], T]) -> T:
-        """Call `train`, which learns from `step`'s batch. The next may be prepared meanwhile."""
-
-    @property
-    def epoch(self) -> float:
-        """Passes over the data so far."""
-
-    def state(self) -> Mapping[str, Any]:
-        """Its place in the data, as JSON values."""
-
-    def save(self, folder: Path) -> None:
-        """Write into a checkpoint whatever else `restore` needs."""
-
-    def restore(self, state: Mapping[str, Any], folder: Path) -> None:
-        """Continue exactly from the checkpoint in `folder`."""
 
 
 @contextmanager
@@ -71,15 +55,37 @@ class Rollouts:
     loop: EventLoop  # one for the whole run, since environments keep connections on it
 
 
-@dataclass(frozen=True)
-class _LoaderSource:
-    """A source whose only state is its place in the data."""
+def require_same_data(state: Mapping[str, Any], rows: int, digest: str) -> None:
+    """`state` is a source's, and the others are of today's data."""
+    if state["train_rows"] != rows:
+        raise UserError(
+            f"The data had {state['train_rows']} training rows when this run began, and has "
+            f"{rows} now. Put it back to resume, or give a new run.dir."
+        )
+    if state["data_digest"] not in ("", digest):
+        raise UserError(
+            "The data has changed since this run began: its training or validation rows, their "
+            "order, their clips' paths, or data.ignore_columns. Put it back to resume, or give "
+            "a new run.dir."
+        )
+
+
+@dataclass
+class BatchSource:
+    """Gives the data set's own replies: demonstrations for SFT, or pairs for DPO and MPO."""
 
     loader: TaskLoader
     options: AlgoOptions
     data_digest: str
 
+    def next(self, step: int) -> Batch:
+        """The batch of `step`, counted from 1."""
+        with timed(times := dict[str, float](), "data"):
+            examples = supervised_examples(self.loader.take(self.options.prompts_per_step))
+        return Batch(examples, self._data_metrics() | times)
+
     def while_training(self, step: int, train: Callable[[], T]) -> T:
+        """Call `train`, which learns from `step`'s batch. The next may be prepared meanwhile."""
         return train()
 
     @property
@@ -87,84 +93,58 @@ class _LoaderSource:
         return self.loader.position / self.loader.length
 
     def state(self) -> Mapping[str, Any]:
+        """Its place in the data, as JSON values."""
         counts = {"position": self.loader.position, "skipped_rows": self.loader.skipped}
         return counts | {"train_rows": self.loader.length, "data_digest": self.data_digest}
 
     def save(self, folder: Path) -> None:
-        """Its `state` is all there is."""
-
-    def require_same_data(self, state: Mapping[str, Any]) -> None:
-        if state["train_rows"] != self.loader.length:
-            raise UserError(
-                f"The data had {state['train_rows']} training rows when this run began, and has "
-                f"{self.loader.length} now. Put it back to resume, or give a new run.dir."
-            )
-        if state["data_digest"] not in ("", self.data_digest):
-            raise UserError(
-                "The data has changed since this run began: its training or validation rows, their "
-                "order, their clips' paths, or data.ignore_columns. Put it back to resume, or give "
-                "a new run.dir."
-            )
+        """Write into a checkpoint whatever else `restore` needs."""
 
     def restore(self, state: Mapping[str, Any], folder: Path) -> None:
-        self.require_same_data(state)
         self.loader.place = state["position"], state["skipped_rows"]
 
     def _data_metrics(self) -> dict[str, float]:
         return {"epoch": self.epoch, "data/skipped_rows": self.loader.skipped}
 
 
-class DatasetSource(_LoaderSource):
-    """Demonstrations for SFT, or pairs for DPO and MPO."""
-
-    def next(self, step: int) -> Batch:
-        with timed(times := dict[str, float](), "data"):
-            examples = supervised_examples(self.loader.take(self.options.prompts_per_step))
-        return Batch(examples, self._data_metrics() | times)
-
-
-@dataclass(frozen=True)
-class RolloutSource(_LoaderSource):
+@dataclass
+class RolloutSource(BatchSource):
     """Groups of episodes, sampled with the previous step's weights."""
 
     rollouts: Rollouts
-    keeps: Callable[[Group], bool]  # `Algo.keeps`
+    algo: Algo
 
     def next(self, step: int) -> Batch:
         with timed(times := dict[str, float](), "publish"):
             self.rollouts.publish(step - 1)
-        batch = self.rollouts.loop.run(self.roll_out(step))
+        batch = self._sampled(step)
         return replace(batch, metrics={**batch.metrics, **times})
 
-    async def roll_out(self, step: int) -> Batch:
-        """The batch of `step`, from whatever weights the sampler has."""
-        with timed(times := dict[str, float](), "rollout"):
-            batch = await self._sample_groups(step)
-        return replace(batch, metrics={**batch.metrics, **self._data_metrics(), **times})
+    def _sampled(self, step: int) -> Batch:
+        return self.rollouts.loop.run(self.roll_out(step))
 
-    async def _sample_groups(self, step: int) -> Batch:
+    async def roll_out(self, step: int) -> Batch:
         """Sample groups until the algorithm has kept enough, or the rounds run out."""
         wanted, size = self.options.prompts_per_step, self.options.episodes_per_prompt
-        episodes, params = self.rollouts.episodes, self.rollouts.params
-        groups: list[Group] = []
-        trajectories: list[Trajectory] = []
-        examples: list[Example] = []
-        kept = 0
-        for round in range(self.options.sampling_rounds):
-            tasks = [row.task for row in self.loader.take(wanted - kept)]
-            seed = derive_seed(params.seed, "rollout", step, round)
-            for group in await episodes.groups(tasks, size, replace(params, seed=seed)):
-                if self.keeps(group):
-                    kept += 1
-                    for episode, trajectory in enumerate(group.trajectories, len(trajectories)):
-                        if trajectory.status != "failed":
-                            examples += trajectory_examples(trajectory, episode)
-                groups.append(group)
-                trajectories += group.trajectories
-            if kept == wanted:
-                break
-        metrics = {**group_metrics(groups), "groups/dropped": len(groups) - kept}
-        return Batch(examples, metrics, trajectories, self._failure(step, trajectories, examples))
+        runner, params = self.rollouts.episodes, self.rollouts.params
+        groups, kept = list[Group](), list[Group]()
+        places: list[int] = []  # of the kept groups' episodes, among all
+        with timed(times := dict[str, float](), "rollout"):
+            for round in range(self.options.sampling_rounds):
+                tasks = [row.task for row in self.loader.take(wanted - len(kept))]
+                seed = derive_seed(params.seed, "rollout", step, round)
+                for group in await runner.groups(tasks, size, replace(params, seed=seed)):
+                    if self.algo.keeps(group):
+                        kept.append(group)
+                        places += range(len(groups) * size, (len(groups) + 1) * size)
+                    groups.append(group)
+                if len(kept) == wanted:
+                    break
+            examples = [replace(e, episode=places[e.episode]) for e in self.algo.examples(kept)]
+        episodes = [each for group in groups for each in group.trajectories]
+        metrics = {**group_metrics(groups), "groups/dropped": len(groups) - len(kept)}
+        metrics |= self._data_metrics() | times
+        return Batch(examples, metrics, episodes, self._failure(step, episodes, examples))
 
     def _failure(
         self, step: int, episodes: Sequence[Trajectory], examples: Sequence[Example]
@@ -179,6 +159,72 @@ class RolloutSource(_LoaderSource):
         if examples:
             return ""
         return "the algorithm turned down every group, as when all rewards are equal."
+
+
+class LaggedSource(RolloutSource):
+    """`algo.lag=1`: step n is sampled with the weights of step n - 2, while step n - 1 trains.
+
+    Those weights are gone by the time of a save, so a checkpoint holds the next batch itself. The
+    loader moves past that batch only when it is handed out.
+    """
+
+    # The next batch, and the loader's place after it.
+    _ahead: tuple[Batch, tuple[int, int]] | Exception | None = None
+
+    def _sampled(self, step: int) -> Batch:
+        if isinstance(self._ahead, Exception):
+            raise self._ahead
+        if self._ahead is None:
+            return super()._sampled(step)
+        batch, self.loader.place = self._ahead
+        return batch
+
+    def while_training(self, step: int, train: Callable[[], T]) -> T:
+        async def learn() -> T:
+            await _until_sampler_idle()
+            # Training takes the other thread, because rewards' alarms work only on the main one.
+            return await asyncio.get_running_loop().run_in_executor(None, train)
+
+        both: list[Any] = [self._sample(step + 1), learn()]
+        self._ahead, result = self.rollouts.loop.run(together(both))
+        return result
+
+    async def _sample(self, step: int) -> tuple[Batch, tuple[int, int]] | Exception:
+        """An error waits for its own step, so that the step in training is finished and saved."""
+        before = self.loader.place
+        try:
+            return await self.roll_out(step), self.loader.place
+        except Exception as error:
+            return error
+        finally:
+            self.loader.place = before
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self._ahead, tuple):
+            batch, place = self._ahead
+            content = [batch.trajectories, batch.examples, batch.metrics, batch.failure, place]
+            write_sampled_batch(folder, content)
+
+    def restore(self, state: Mapping[str, Any], folder: Path) -> None:
+        super().restore(state, folder)
+        if content := read_sampled_batch(folder):
+            episodes, examples, metrics, failure, place = content
+            if examples and isinstance(examples[0], int):  # format 1 lists the kept episodes
+                examples = [e for at in examples for e in trajectory_examples(episodes[at], at)]
+            self._ahead = Batch(examples, metrics, episodes, failure), tuple(place)
+
+
+async def _until_sampler_idle() -> None:
+    """Returns once this thread is mostly idle, which with a remote sampler is at once.
+
+    A sampler in this process goes first: if it shared the device with training, both would be
+    slowed, and the episodes would start to wait only when training was nearly over.
+    """
+    while True:
+        work, clock = time.thread_time(), time.monotonic()
+        await asyncio.sleep(_POLL_SECONDS)
+        if time.thread_time() - work < (time.monotonic() - clock) / 4:
+            return
 
 
 def supervised_examples(rows: Sequence[TokenizedTask]) -> list[Example]:
