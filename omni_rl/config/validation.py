@@ -12,7 +12,8 @@ from pydantic_core import ErrorDetails
 from omni_rl.config.registry import load_plugin
 from omni_rl.config.schema import Key, Option, groups_of, options_of
 from omni_rl.core.errors import UserError, did_you_mean
-from omni_rl.data.mix import MixOptions, Source
+from omni_rl.core.options import Source
+from omni_rl.data.mix import MixOptions
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.upgrade import upgraded_config, without_removed_keys
 

@@ -7,7 +7,7 @@ A plugin subclasses one of these and names it in an entry point. Its module must
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -20,6 +20,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
 )
 
 from omni_rl.core.objective import KlPenalty
@@ -106,6 +107,22 @@ class DataOptions(PluginOptions):
     def build_test(self) -> Sequence[Task] | None:
         """The rows of a `test` split that `build` leaves unread, for `eval` and `score`."""
         return None
+
+    def as_sources(
+        self, reward: Iterable[str] = (), metric: Iterable[str] = ()
+    ) -> dict[str, Source]:
+        """By name. A plain set is one source named "", with all the run's rewards and metrics."""
+        return {"": Source(data=self, reward=tuple(reward), metric=tuple(metric))}
+
+
+class Source(Options):
+    data: SerializeAsAny[DataOptions]
+    weight: NonNegativeFloat = 1.0
+    """Its share of each step's prompts, against the other sources' weights. 0 only validates."""
+    reward: tuple[str, ...] = ()
+    """The run's rewards that apply to its rows."""
+    metric: tuple[str, ...] = ()
+    """The run's metrics that apply to its rows."""
 
 
 class EnvOptions(PluginOptions):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Self
 
-from pydantic import NonNegativeFloat, SerializeAsAny, StringConstraints, model_validator
+from pydantic import StringConstraints, model_validator
 
-from omni_rl.core.options import DataOptions, Options
+from omni_rl.core.options import DataOptions, Source
 from omni_rl.core.sequences import concatenated
 from omni_rl.core.types import Splits
 
@@ -15,16 +16,6 @@ SHARED_KEYS = (
     *("shuffle", "on_bad_row", "max_prompt_tokens", "max_clip_seconds", "scan_rows"),
     "keep_apart",
 )
-
-
-class Source(Options):
-    data: SerializeAsAny[DataOptions]
-    weight: NonNegativeFloat = 1.0
-    """Its share of each step's prompts, against the other sources' weights. 0 only validates."""
-    reward: tuple[str, ...] = ()
-    """The run's rewards that apply to its rows."""
-    metric: tuple[str, ...] = ()
-    """The run's metrics that apply to its rows."""
 
 
 class MixOptions(DataOptions):
@@ -42,6 +33,11 @@ class MixOptions(DataOptions):
             )
         return self
 
+    def as_sources(
+        self, reward: Iterable[str] = (), metric: Iterable[str] = ()
+    ) -> dict[str, Source]:
+        return self.sources
+
     def build(self) -> MixedSplits:
         return MixedSplits({name: source.data.build() for name, source in self.sources.items()})
 
@@ -52,8 +48,3 @@ class MixedSplits(Splits):
     def __init__(self, parts: dict[str, Splits]) -> None:
         super().__init__(concatenated([part.train for part in parts.values()]))
         self.parts = parts
-
-
-def sources_of(data: DataOptions) -> dict[str, Source]:
-    """Empty for a single set."""
-    return data.sources if isinstance(data, MixOptions) else {}

@@ -15,7 +15,7 @@ from omni_rl.core.errors import UserError
 from omni_rl.data.sets.chat import ChatOptions
 from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.data.sets.preference import PreferenceOptions
-from omni_rl.engine.evaluate.predictions import read_predictions
+from omni_rl.engine.commands.score import read_predictions
 from tests.support.tables import faults, question, write_clip, write_jsonl
 
 ROWS = [

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.core.types import Group, Message, Trajectory, Turn
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TokenizedTask
 from omni_rl.engine.dataset.splits import split_dataset
@@ -86,7 +85,7 @@ def _try_rewards(options: TrainOptions, row: TokenizedTask, model: Model) -> lis
     ids = model.chat.reply_ids(text)
     reply = Message("assistant", (text,), Turn(row.prompt, ids, (0.0,) * len(ids), 1.0, 0))
     episode = Trajectory(task.id, (*task.messages, reply), correct=bool(task.answer) or None)
-    source = sources_of(options.data).get(task.source)
+    source = options.sources.get(task.source)
     for name in source.reward if source else options.reward:
         if (reward := options.reward[name]).is_tried_by_check:
             strict = reward.model_copy(update={"on_error": "error"})

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from omni_rl.backend import LearnerSetup, LocalSamplerOptions, sampling_params
 from omni_rl.core.protocols import RunInfo
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.loader import TaskLoader
 from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.evaluate.leakage import record_trained_rows
@@ -66,8 +65,13 @@ def build_trainer(
     require_first_rows_fit(options, splits, model)
     loop = stack.enter_context(EventLoop())
     rewards = stack.enter_context(RewardScorer(loop, options.model.device))
-    rewards.choose(options.reward, {name: each.reward for name, each in sources_of(data).items()})
-    scorers = _scorers(options, rewards)
+    rewards.choose(options.reward, {name: each.reward for name, each in options.sources.items()})
+    scorers = {
+        name: MetricScorer(
+            {m: options.metric[m] for m in each.metric}, each.data, rewards, not name
+        )
+        for name, each in options.sources.items()
+    }
     env = options.env.build()
     stack.callback(lambda: loop.run(env.close()))
     model.files  # noqa: B018 (fetches the weights, or refuses a folder without them)
@@ -124,12 +128,3 @@ def build_trainer(
         loop.run(preflight(loader, workers, sampler.temperature, tolerance))
 
     return trainer, check
-
-
-def _scorers(options: TrainOptions, rewards: RewardScorer) -> dict[str, MetricScorer]:
-    """One for each source of a mixture, with that source's metrics."""
-    scorers = {"": MetricScorer(options.metric, options.data, rewards)}
-    for name, source in sources_of(options.data).items():
-        chosen = {metric: options.metric[metric] for metric in source.metric}
-        scorers[name] = MetricScorer(chosen, source.data, rewards, with_accuracy=False)
-    return scorers

@@ -11,7 +11,6 @@ from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import write_json
 from omni_rl.core.types import Splits
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.loader import skip_or_raise, usable_rows
 from omni_rl.engine.dataset.splits import split_sources, subsample
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
@@ -38,26 +37,27 @@ _MAX_FAILURES_IN_A_ROW = 32
 def evaluate(options: EvalOptions) -> EvalResult:
     """Evaluate, or resume. Each source of a mixture gets a folder of its own."""
     options = resolve_eval_paths(options)
-    folder, sets = options.run.dir, _by_source(options)
+    folder, data = options.run.dir, options.data
     assert folder is not None
-    data = options.data
+    sources = data.as_sources(metric=options.metric)
+    if "" not in sources and (folder / "config.yaml").exists():
+        raise UserError(f"{folder} holds a run or one set's evaluation. Give another run.dir.")
     parts = cache(lambda: split_sources(data, data.build(), data.on_bad_row == "error"))
-    with (
-        EventLoop() as loop,
-        RewardScorer(loop, options.model.device) as rewards,
-        ExitStack() as stack,
-    ):
-        jobs = {
-            name: _Evaluation(each, rewards, stack, partial(lambda source: parts()[source], name))
-            for name, each in sets.items()
-        } or {"": _Evaluation(options, rewards, stack)}
+    with ExitStack() as stack:
+        loop, jobs = stack.enter_context(EventLoop()), {}
+        rewards = stack.enter_context(RewardScorer(loop, options.model.device))
+        for name, source in sources.items():
+            metric = {key: options.metric[key] for key in source.metric}
+            run = options.run.model_copy(update={"dir": folder / name})
+            own = options.model_copy(update={"data": source.data, "metric": metric, "run": run})
+            sides = partial(lambda source: parts()[source], name) if name else None
+            jobs[name] = _Evaluation(own, rewards, stack, sides)
         with open_target(options.model, options.sampler, options.cluster, data, loop) as target:
             for job in jobs.values():
                 job.try_first_row(target)
             results = {name: job.run(target) for name, job in jobs.items()}
-    result = results.get("") or EvalResult.of_sources(results, folder)
-    if sets:
-        write_json(folder / "eval.json", result)
+    if (result := results.get("")) is None:
+        write_json(folder / "eval.json", result := EvalResult.of_sources(results, folder))
         write_report([each.dir for each in results.values()], folder)
     if failures := [failure for job in jobs.values() for failure in job.failures]:
         raise OmniError(
@@ -65,18 +65,6 @@ def evaluate(options: EvalOptions) -> EvalResult:
             f"them again. The first: {failures[0]}\n{result}"
         )
     return result
-
-
-def _by_source(options: EvalOptions) -> dict[str, EvalOptions]:
-    sets, folder = {}, options.run.dir
-    assert folder is not None
-    if sources_of(options.data) and (folder / "config.yaml").exists():
-        raise UserError(f"{folder} holds a run or one set's evaluation. Give another run.dir.")
-    for name, source in sources_of(options.data).items():
-        metric = {key: options.metric[key] for key in source.metric}
-        run = options.run.model_copy(update={"dir": folder / name})
-        sets[name] = options.model_copy(update={"data": source.data, "metric": metric, "run": run})
-    return sets
 
 
 class _Evaluation:
@@ -87,7 +75,7 @@ class _Evaluation:
         options: EvalOptions,
         rewards: RewardScorer,
         stack: ExitStack,
-        sides: Callable[[], Splits] | None = None,
+        sides: Callable[[], Splits] | None,
     ) -> None:
         assert options.run.dir is not None
         self._options, self._folder, data = options, options.run.dir, options.data

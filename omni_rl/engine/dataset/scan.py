@@ -18,14 +18,13 @@ from safetensors import numpy as tensor_file
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import DataOptions
-from omni_rl.core.sequences import LazySequence
-from omni_rl.core.types import Media, Task
+from omni_rl.core.sequences import LazySequence, mapped
+from omni_rl.core.types import Media, Message, Task
 from omni_rl.data.provenance import file_of, is_whole, named_recording, speaker_of
 from omni_rl.data.table_data import TableTasks
 from omni_rl.data.tables.cache import write_cached
 from omni_rl.engine.dataset.chunks import map_chunks
 from omni_rl.engine.dataset.hold_out import first_equal, group_by_clip
-from omni_rl.engine.dataset.prompts import with_prompt_settings
 from omni_rl.engine.dataset.traces import FILE_END, Indices, Traces
 
 LARGE = 20_000  # rows; fewer are scanned in seconds
@@ -208,3 +207,16 @@ def _clip_key(media: Media) -> int:
     if not is_whole(media):
         media = replace(media, start=0.0, end=None, sound=False)
     return int(media.digest[:16], 16)
+
+
+def with_prompt_settings(data: DataOptions, tasks: Sequence[Task]) -> Sequence[Task]:
+    """The rows of any set with `data.system` and `data.chat_template_kwargs`."""
+    system, variables = data.system, data.chat_template_kwargs
+
+    def apply(task: Task) -> Task:
+        messages = task.messages
+        if system and all(message.role != "system" for message in messages):
+            messages = (Message("system", (system,)), *messages)
+        return replace(task, messages=messages, template={**variables, **task.template})
+
+    return mapped(apply, tasks) if system or variables else tasks

@@ -13,11 +13,16 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import LazySequence, concatenated, mapped
 from omni_rl.core.types import Splits, Task
-from omni_rl.data.mix import MixedSplits, sources_of
+from omni_rl.data.mix import MixedSplits
 from omni_rl.engine.dataset.hold_out import SPARE_SHARE, choose_rows, count_speakers, hold_out
 from omni_rl.engine.dataset.loader import Share
-from omni_rl.engine.dataset.prompts import with_prompt_settings
-from omni_rl.engine.dataset.scan import Scan, sample_rows, scan_rows, text_hash
+from omni_rl.engine.dataset.scan import (
+    Scan,
+    sample_rows,
+    scan_rows,
+    text_hash,
+    with_prompt_settings,
+)
 from omni_rl.engine.dataset.traces import Indices, Mask, Traces
 
 log = logging.getLogger(__name__)
@@ -61,14 +66,12 @@ def split_dataset(data: DataOptions, built: Splits, strict: bool) -> ScannedSpli
 
 def split_sources(data: DataOptions, built: Splits, strict: bool) -> dict[str, ScannedSplits]:
     """By a mixture's source, or under "" for one set. None trains on what another validates on."""
-    if isinstance(built, MixedSplits):
-        shared = {"scan_rows": data.scan_rows, "keep_apart": data.keep_apart}
-        sets = {
-            name: _Set(each.data.model_copy(update=shared), built.parts[name], strict, each.weight)
-            for name, each in sorted(sources_of(data).items())
-        }
-    else:
-        sets = {"": _Set(data, built, strict)}
+    parts = built.parts if isinstance(built, MixedSplits) else {"": built}
+    shared = {"scan_rows": data.scan_rows, "keep_apart": data.keep_apart}
+    sets = {
+        name: _Set(each.data.model_copy(update=shared), parts[name], strict, each.weight)
+        for name, each in sorted(data.as_sources().items())
+    }
     if len(sets) > 1:
         everything = Traces.joined([t for each in sets.values() for t in (each.rows, each.given)])
         for each in sets.values():
@@ -86,7 +89,7 @@ def split_sources(data: DataOptions, built: Splits, strict: bool) -> dict[str, S
 class _Set:
     """One set's rows, while its sides are being chosen."""
 
-    def __init__(self, data: DataOptions, built: Splits, strict: bool, weight: float = 1) -> None:
+    def __init__(self, data: DataOptions, built: Splits, strict: bool, weight: float) -> None:
         self._data, size = data, data.validation_size
         self._holds_out = bool(size and len(built.train) and not built.validation)
         self._scan = (scan_rows if self._holds_out else _scan_or_sample)(data, built.train, strict)
@@ -206,7 +209,7 @@ def _join_sources(data: DataOptions, parts: Mapping[str, ScannedSplits]) -> Scan
         for label, rows in part.validation.items():
             key = name if len(part.validation) == 1 else f"{name}/{label}"
             sets[key] = mapped(partial(_of_source, name), rows)
-        if weight := sources_of(data)[name].weight:
+        if weight := data.as_sources()[name].weight:
             if not len(part.train):
                 raise UserError(
                     f"The source {name} has no rows to train on. To validate on it alone, set "

@@ -11,7 +11,6 @@ from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.options import DataOptions
 from omni_rl.core.sequences import concatenated, mapped
 from omni_rl.core.types import Splits, Task
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.dataset.splits import split_dataset, validate_rows
 
 
@@ -22,7 +21,7 @@ def select_rows(
 
     `sides` gives the set's rows as training splits them, where it is one source of a mixture.
     """
-    if sources_of(data):
+    if "" not in data.as_sources():
         raise UserError("This command takes one set. Give it a source's own data= and keys.")
     is_open = split in ("auto", "full") and not getattr(data, "validation_split", None)
     test = data.build_test() if is_open or split in ("test", "all") else None

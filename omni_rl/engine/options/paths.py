@@ -10,7 +10,6 @@ from typing import Any
 
 from omni_rl.backend import ServedSamplerOptions
 from omni_rl.core.options import DataOptions, Options
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.storage.run_folder import changes, has_begun, read_config, result_options
@@ -51,7 +50,7 @@ def resolve_eval_paths(options: EvalOptions) -> EvalOptions:
         if part.path and (path := Path(part.path).expanduser()).exists():
             absolute = part.model_copy(update={"path": str(path.absolute())})
             options = options.model_copy(update={name: absolute})
-    if sources_of(options.data):
+    if "" not in options.data.as_sources():
         options = options.model_copy(update={"data": _resolved(options.data)})
     identity = "".join(
         part.model_dump_json(exclude_defaults=True, exclude=set(part.free_on_resume))

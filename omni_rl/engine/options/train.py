@@ -30,10 +30,10 @@ from omni_rl.core.options import (
     OptimOptions,
     Options,
     RewardOptions,
+    Source,
 )
 from omni_rl.core.sequences import mapped
 from omni_rl.core.types import Splits, Task
-from omni_rl.data.mix import sources_of
 from omni_rl.engine.options.run import RunOptions
 from omni_rl.engine.options.shared import MAX_EPISODES, ChosenMetrics
 from omni_rl.models.options import ModelOptions
@@ -61,6 +61,10 @@ class TrainOptions(Options):
     free_on_resume = frozenset({"logger", "metric"})
 
     @property
+    def sources(self) -> dict[str, Source]:
+        return self.data.as_sources(self.reward, self.metric)
+
+    @property
     def ranking(self) -> dict[str, bool]:
         """What may rank checkpoints, in order of choice, and for each whether higher is better."""
         known = {}
@@ -73,8 +77,9 @@ class TrainOptions(Options):
             known.setdefault("accuracy", True)
         if self.run.best_metric is None:
             return known
-        for source, each in sources_of(self.data).items():
-            known |= {f"{source}/{n}": known[n] for n in (*each.metric, "loss") if n in known}
+        for source, each in self.sources.items():
+            names = (n for n in (*each.metric, "loss") if source and n in known)
+            known |= {f"{source}/{n}": known[n] for n in names}
         if (name := self.run.best_metric.removeprefix("val/")) not in known:
             raise ValueError(
                 f"run.best_metric={name} is not measured in this run. Add it to metric=[...]. "
@@ -84,7 +89,7 @@ class TrainOptions(Options):
 
     def with_row_checks(self, splits: Splits) -> Splits:
         """The same rows, in which one that a chosen reward cannot judge is a bad row."""
-        sources = sources_of(self.data)
+        sources = self.sources
 
         def judged(task: Task) -> Task:
             names = sources[task.source].reward if task.source in sources else self.reward
@@ -158,7 +163,7 @@ class TrainOptions(Options):
                 "whole distribution, so replies drawn from a part of it would bias the gradient. "
                 "Lower sampler.temperature instead."
             )
-        for names in [s.reward for s in sources_of(self.data).values()] or [tuple(self.reward)]:
+        for names in (source.reward for source in self.sources.values()):
             if names and not any(self.reward[name].weight for name in names):
                 raise ValueError("Every reward's weight is 0. Give one a weight above 0.")
         require_own_keys(reward=self.reward, metric=self.metric)

@@ -18,9 +18,8 @@ from omni_rl.core.types import Example
 from omni_rl.engine.dataset.loader import TokenizedSplit
 from omni_rl.engine.evaluate.evaluator import EvalPlan, Evaluator
 from omni_rl.engine.evaluate.replies import Reply
-from omni_rl.engine.evaluate.scorecard import chance
+from omni_rl.engine.evaluate.scorecard import chance, shown_reply, worst_replies
 from omni_rl.engine.evaluate.scorer import EvalRow, MetricScorer, clustering
-from omni_rl.engine.evaluate.worst import shown_reply, worst_replies
 from omni_rl.engine.rollout.episodes import EpisodeRunner, means
 from omni_rl.engine.storage.run_logger import Validation
 from omni_rl.engine.train.sources import Rollouts, supervised_examples
@@ -41,7 +40,7 @@ class Validator:
     sets: Mapping[str, TokenizedSplit]
     trains_on: TrainsOn
     rollouts: Rollouts
-    scorers: Mapping[str, MetricScorer]  # by source of a mixture, or under "" for all
+    scorers: Mapping[str, MetricScorer]  # by source
     updater: Updater
 
     def run(self, step: int, may_stop: Check = _go_on) -> Validation:
@@ -51,7 +50,7 @@ class Validator:
         worst: list[Any] = []
         for name, rows in self.sets.items():
             may_stop()
-            own = scores["" if len(self.sets) == len(self.scorers) == 1 else name] = {}
+            own = scores["" if len(self.sets) == 1 and "" in self.scorers else name] = {}
             if self.trains_on != "pairs":
                 answers = self.answers(rows, step, True, may_stop, name)
                 own |= answers.scores[""]
@@ -70,7 +69,8 @@ class Validator:
         name: str = "",
     ) -> Validation:
         """The chosen metrics of greedy replies. In a mixture, `name` starts with the source's."""
-        rollouts, scorer = self.rollouts, self.scorers.get(name.partition("/")[0], self.scorers[""])
+        rollouts, first = self.rollouts, next(iter(self.scorers.values()))
+        scorer = self.scorers.get(name.partition("/")[0], first)
         rollouts.publish(step)
         plan = EvalPlan(replace(rollouts.params, temperature=0.0, seed=0), silent=silent)
         return rollouts.loop.run(validate_answers(rows, rollouts.episodes, scorer, plan, may_stop))

@@ -16,7 +16,7 @@ from omni_rl.config import compose
 from omni_rl.data.sets.chat import ChatOptions
 from omni_rl.data.sets.mcq import McqOptions
 from omni_rl.data.sets.preference import PreferenceOptions
-from omni_rl.engine.commands.guesses import SilentRow, known_rows
+from omni_rl.engine.commands.filter import SilentRow, known_rows
 from omni_rl.engine.commands.task_rows import TaskRows
 from omni_rl.media.audio import load_audio
 from tests.support.chat_server import chat_server, heard
