@@ -66,6 +66,11 @@ class LearnerOptions(PluginOptions):
         """Whether the sampler must say which experts it used, in `Turn.routes`."""
         return False
 
+    @property
+    def tensor_shards(self) -> int:
+        """Ranks that a tensor-parallel weight is joined from."""
+        return 1
+
     def check_layout(self, model: Model, ranks: int) -> None:
         """Raise `UserError` if `ranks` processes cannot train `model`. Reads no weights."""
 
@@ -109,6 +114,16 @@ class SamplerOptions(PluginOptions):
     """A longer reply is cut off, marked truncated, and scored as it stands."""
     temperature: NonNegativeFloat = 1.0
     """The sampling temperature of training rollouts and of `eval`. Validation is greedy."""
+
+    @property
+    def adapter_folder(self) -> Path | None:
+        """An adapter that it applies on top of the model."""
+        return None
+
+    @property
+    def device_share(self) -> float:
+        """The share of a GPU that it fills with weights and a cache; 0 if it takes no more."""
+        return 0.0
 
 
 class LocalSamplerOptions(SamplerOptions):
@@ -233,6 +248,16 @@ class ClusterOptions(PluginOptions):
     def is_remote(self) -> bool:
         """Whether the workers run on machines that this process cannot inspect."""
         return False
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether the sampler is on the learner's devices."""
+        return True
+
+    @property
+    def bucket_bytes(self) -> int:
+        """Of the weights that are on their way to the sampler at once."""
+        return 512 << 20
 
     def can_overlap(self, sampler: LocalSamplerOptions) -> bool:
         """Whether `sampler` can run while another thread trains, as `algo.lag` needs."""

@@ -72,6 +72,14 @@ class RayClusterOptions(WatchedClusterOptions):
     def is_remote(self) -> bool:
         return self.joined_address is not None
 
+    @property
+    def shares_devices(self) -> bool:
+        return self.colocate
+
+    @property
+    def bucket_bytes(self) -> int:
+        return round(self.bucket_megabytes * 2**20)
+
     def can_overlap(self, sampler: LocalSamplerOptions) -> bool:
         return not self.colocate
 

@@ -118,15 +118,8 @@ def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOpt
         free = [p for p in free if not _is_taken(base, p.name) and _fits_a_file(p)]
     defaults: dict[str, Any] = {}
     if base is BatchClassOptions:
-        # A class that is given no device is taken to stay on the host.
-        asked = next((each for each in free if each.name == "device"), None)
-        device = (
-            "cpu"
-            if not asked
-            else "auto"
-            if asked.default in (asked.empty, None)
-            else asked.default
-        )
+        # A class that takes no device is counted on the host.
+        device = "auto" if any(p.name == "device" and p.default != "cpu" for p in free) else "cpu"
         memory = function.memory_gb  # type: ignore[attr-defined]
         defaults = {"device": (Device, device), "memory_gb": (NonNegativeFloat, memory)}
         free = [each for each in free if each.name not in defaults]
@@ -176,7 +169,7 @@ def _task_and_trajectory(function: Callable[..., Any]) -> list[str]:
 
 def _is_taken(base: type[RewardOptions], name: str) -> bool:
     ours = {"function", "own_options", "build", "check_task", "seconds_allowed", "file_version"}
-    ours |= {"identity", "memory"} if base is BatchClassOptions else {"identity"}
+    ours |= {"build_key", "memory"} if base is BatchClassOptions else {"build_key"}
     return name in {*base.model_fields, *ours}
 
 

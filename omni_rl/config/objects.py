@@ -19,7 +19,7 @@ from omni_rl.config.validation import build_options
 from omni_rl.core.errors import UserError
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import PluginOptions
-from omni_rl.core.protocols import GroupReward
+from omni_rl.core.protocols import BatchReward, GroupReward
 from omni_rl.data.in_memory import TasksOptions, reader_for, with_data
 
 Function: TypeAlias = Callable[..., Any]
@@ -78,14 +78,15 @@ def _named(chosen: Functions) -> dict[str, Function | str]:
 def _options_class(name: str, function: Function) -> type[PluginOptions]:
     """A plain function's further parameters become its keys, if a config file could hold them."""
     try:
+        if isinstance(function, BatchReward | GroupReward):  # the cache would keep its model alive
+            return options_for_function.__wrapped__(function)
         is_ours = not inspect.isclass(function) and kind_of(function) is FunctionRewardOptions
         if is_ours and not (
             isinstance(function, FunctionType)
             and all(isinstance(value, _PLAIN) for value in _defaults(function))
         ):
             inspect.signature(function).bind("task", "trajectory")
-            if not isinstance(function, GroupReward):
-                return options_for_function(lambda task, trajectory: function(task, trajectory))
+            return options_for_function(lambda task, trajectory: function(task, trajectory))
         return options_for_function(function)
     except TypeError as error:
         raise UserError(f"{name} cannot be called as {name}(task, trajectory): {error}.") from None

@@ -155,7 +155,7 @@ class RewardOptions(PluginOptions):
         return self.timeout
 
     @property
-    def identity(self) -> tuple[type, str]:
+    def build_key(self) -> tuple[type, str]:
         """Options that agree in this share one object, whether as a reward, a metric or both."""
         return type(self), self.model_dump_json(exclude={"weight", "on_error"})
 

@@ -66,6 +66,14 @@ class VllmSamplerOptions(DecodingOptions, RoutedSamplerOptions, RankedSamplerOpt
         return self
 
     @property
+    def adapter_folder(self) -> Path | None:
+        return self.adapter
+
+    @property
+    def device_share(self) -> float:
+        return self.memory_share
+
+    @property
     def replica_ranks(self) -> int:
         return max(self.tensor_parallel, self.expert_parallel)
 

@@ -81,7 +81,7 @@ class _Evaluation:
         self._options, self._folder, data = options, options.run.dir, options.data
         strict = data.on_bad_row == "error"
         self._split, tasks = select_rows(data, options.eval.split, strict, sides)
-        models = [options.model.path, getattr(options.sampler, "adapter", None)]
+        models = [options.model.path, options.sampler.adapter_folder]
         trained = trained_rows(models, data, self._split)
         tasks, self._notes = unseen_rows(data, tasks, trained, options.eval.trained_rows)
         self._tasks = subsample(tasks, options.eval.limit, data.seed)

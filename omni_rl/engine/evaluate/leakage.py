@@ -41,7 +41,7 @@ def record_trained_rows(run: Path, trained: Traces, base: str | None) -> None:
     write_atomically(run / _TRACES, content.getvalue())
 
 
-def trained_rows(models: Iterable[str | None], data: DataOptions, split: str) -> Traces:
+def trained_rows(models: Iterable[str | Path | None], data: DataOptions, split: str) -> Traces:
     """What any stage of these models trained on, as far as `split` of `data` may hold it."""
     parts = []
     for model in models:
@@ -87,7 +87,7 @@ def unseen_rows(
     return subset(tasks, np.delete(np.arange(len(tasks)), scan.good[same | related])), notes
 
 
-def _read_record(model: str | None) -> Traces:
+def _read_record(model: str | Path | None) -> Traces:
     parts: list[Traces] = []
     for folder in _lineage(model):
         try:
@@ -105,7 +105,7 @@ def _read_record(model: str | None) -> Traces:
     return Traces.joined(parts)
 
 
-def _lineage(model: str | None) -> Iterator[Path]:
+def _lineage(model: str | Path | None) -> Iterator[Path]:
     """The model's folder, then its run's, then those of that run's base, and so on."""
     seen = set()
     folder = Path(model).expanduser().resolve() if model else None

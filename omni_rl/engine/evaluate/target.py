@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from omni_rl.backend import (
     ClusterOptions,
@@ -54,8 +53,8 @@ def open_target(
         model = options.build()
         sampler.check_layout(model, cluster.sampler_ranks)
         stack.callback((built := cluster.build_sampler(sampler, model)).close)
-        adapter = getattr(sampler, "adapter", None)
-        added = {file.name: file for file in Path(adapter).glob("adapter_*")} if adapter else {}
+        adapter = sampler.adapter_folder
+        added = {file.name: file for file in adapter.glob("adapter_*")} if adapter else {}
         stamp = fingerprint(model.files.fingerprint(), settings_fingerprint(model.folder), added)
         chat = TokenChat(model, built, data.max_prompt_tokens)
         yield EvalTarget(chat, loop, lambda t: render_task(t, model, data).task, stamp)

@@ -133,8 +133,8 @@ def _other_models(options: TrainOptions, on_gpu: bool) -> Iterator[tuple[bool, P
     seen = set()
     for group, chosen in (("reward", options.reward), ("metric", options.metric)):
         for name, each in chosen.items():
-            if isinstance(each, BatchRewardOptions) and each.identity not in seen:
-                seen.add(each.identity)
+            if isinstance(each, BatchRewardOptions) and each.build_key not in seen:
+                seen.add(each.build_key)
                 yield on_gpu and each.device != "cpu", {f"{group} {name}": each.memory()}
 
 
@@ -146,7 +146,7 @@ def _shares_weights(options: TrainOptions) -> bool:
 
 
 def _takes_turns(options: TrainOptions) -> bool:
-    is_colocated = getattr(options.cluster, "colocate", True) and not options.algo.samples_ahead
+    is_colocated = options.cluster.shares_devices and not options.algo.samples_ahead
     return is_colocated and not _shares_weights(options)
 
 
@@ -183,10 +183,10 @@ def _decoding_bytes(
 def _transfer_bytes(options: TrainOptions, size: ModelSize) -> float:
     """A bucket's tensors, its bytes and the sampler's copy, and what is gathered for the next."""
     table = size.widths.vocabulary * size.width * size.value_bytes
-    bucket = max(getattr(options.cluster, "bucket_megabytes", 512) * 2**20, table)
+    bucket = max(options.cluster.bucket_bytes, table)
     experts = size.experts / size.layers * size.value_bytes
     # The largest tensor, and the one before it. Joining its tensor-parallel shards makes a third.
-    tables = 2 + (getattr(options.learner, "tensor_parallel", 1) > 1)
+    tables = 2 + (options.learner.tensor_shards > 1)
     return min(3 * bucket + max(tables * table, experts), 3 * size.total * size.value_bytes)
 
 

@@ -139,8 +139,8 @@ def _describe(options: TrainOptions, estimate: Estimate, on_gpu: bool) -> list[s
     for phase, parts in estimate.phases.items():
         if any(parts.values()):
             lines.append(f"  {phase}: {itemised(parts)}")
-            if phase == "sampling" and on_gpu and hasattr(options.sampler, "memory_share"):
-                lines[-1] += f", and a KV cache up to {options.sampler.memory_share:.0%} of the GPU"
+            if phase == "sampling" and on_gpu and (share := options.sampler.device_share):
+                lines[-1] += f", and a KV cache up to {share:.0%} of the GPU"
     if on_gpu:
         lines.append(f"Host memory per node: {itemised(estimate.host)}")
     saved = f"{estimate.checkpoints} x {_amount(estimate.checkpoint)} of checkpoints"

@@ -46,7 +46,7 @@ class RewardScorer(ExitStack):
         self._by_source = by_source or {}
 
     def build(self, options: RewardOptions) -> Reward:
-        if (key := options.identity) not in self._built:
+        if (key := options.build_key) not in self._built:
             if isinstance(options, BatchRewardOptions):
                 options = options.model_copy(update={"device": self._device_of(options)})
             self._built[key] = reward = options.build()

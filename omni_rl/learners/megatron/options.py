@@ -73,6 +73,10 @@ class MegatronLearnerOptions(ReplayingLearnerOptions):
             )
         return self
 
+    @property
+    def tensor_shards(self) -> int:
+        return self.tensor_parallel
+
     def check_layout(self, model: Model, ranks: int) -> None:
         check_layout(self, model, ranks)
         super().check_layout(model, ranks)
