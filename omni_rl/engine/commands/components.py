@@ -53,6 +53,7 @@ def build_trainer(
 
     # Whatever can be refused is built before the weights are loaded.
     if state.step:
+        require_resumable(options, state, splits, model)
         model = open_base(options.model, state, model)
     else:
         require_media(options, splits, model)
@@ -66,17 +67,13 @@ def build_trainer(
     loop = stack.enter_context(EventLoop())
     rewards = stack.enter_context(RewardScorer(loop, options.model.device))
     rewards.choose(options.reward, {name: each.reward for name, each in options.sources.items()})
-    scorers = {
-        name: MetricScorer(
-            {m: options.metric[m] for m in each.metric}, each.data, rewards, not name
-        )
-        for name, each in options.sources.items()
-    }
+    scorers = {}
+    for name, each in options.sources.items():
+        chosen = {metric: options.metric[metric] for metric in each.metric}
+        scorers[name] = MetricScorer(chosen, each.data, rewards, with_accuracy=not name)
     env = options.env.build()
     stack.callback(lambda: loop.run(env.close()))
     model.files  # noqa: B018 (fetches the weights, or refuses a folder without them)
-    if state.step:
-        require_resumable(options, state, splits, model)
 
     inputs = run_inputs(options, splits, model)
     assert isinstance(sampler, LocalSamplerOptions)
