@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeVar, overload
 
@@ -48,3 +48,17 @@ def concatenated(parts: Sequence[Sequence[T]]) -> Sequence[T]:
         return parts[which][index - starts[which]]
 
     return LazySequence(starts[-1], read)
+
+
+def bounded_batches(items: Iterable[T], limit: int, size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of consecutive items whose sizes add up to at most `limit`. A larger item goes alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch

@@ -20,6 +20,7 @@ Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 Status: TypeAlias = Literal["done", "truncated", "failed"]
 
 SAMPLE_RATE = 16_000  # Hz; every consumer gets mono audio at this rate
+MAX_CLIP_SECONDS = 30  # of a clip that a report or a tracker plays
 NO_ROUTE = -1  # in `Routes`: the router chooses
 _HUB_SNAPSHOT = re.compile(rb"^.*/(datasets--[^/]+/)snapshots/[0-9a-f]{40}/")
 _DIGEST_JSON = json.JSONEncoder(

@@ -14,12 +14,16 @@ from omni_rl.backend import LearnerOptions, LearnerSetup
 from omni_rl.core.objective import StepResult
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
-from omni_rl.learners import torch_checkpoints as checkpoints
+from omni_rl.learners import checkpoints
 from omni_rl.learners.micro_batches import LossAccumulator
 from omni_rl.learners.offload import Offload
 from omni_rl.learners.optimizer import MasterOptimizer
-from omni_rl.learners.plan import Pass, plan_passes
-from omni_rl.learners.rank_results import gather_logprobs, pass_logprobs, pass_loss, sum_over_ranks
+from omni_rl.learners.plan import (
+    Pass,
+    gather_logprobs,
+    plan_passes,
+    sum_over_ranks,
+)
 from omni_rl.learners.sharding import ShardedNetwork, copy_local_shard, local_part
 from omni_rl.learners.torch_learner import network_of
 from omni_rl.models.forward.head import TargetLogprobs
@@ -56,7 +60,7 @@ class FsdpLearner:
                 parameter.requires_grad_(True)
             for current in self._own_passes(examples):
                 scores = self._score(network, current, replay=which == "policy")
-                local |= pass_logprobs(current, scores)
+                local |= current.logprobs(scores)
             network.free_gathered()
         return gather_logprobs(local)
 
@@ -65,7 +69,7 @@ class FsdpLearner:
         accumulator = LossAccumulator(examples, loss)
         for current in self._own_passes(examples):
             scores = self._score(self._policy, current, "entropy" in loss.needs)
-            pass_loss(accumulator, current, scores).backward()
+            current.loss(accumulator, scores).backward()
         return accumulator.result(sum_over_ranks(accumulator.sums), self._optimizer.step(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -14,14 +14,6 @@ from omni_rl.core.options import OptimOptions
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def adamw(weights: list[Tensor], options: OptimOptions) -> torch.optim.AdamW:
-    groups = [
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": options.weight_decay},
-        {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)
-
-
 def zero_state(master: Tensor) -> dict[str, Tensor]:
     moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
     return {"step": torch.zeros((), dtype=torch.float32, device=master.device), **moments}
@@ -45,7 +37,12 @@ class MasterOptimizer:
             if parameter.dtype != dtype:
                 parameter.data = parameter.data.to(dtype)
             self.masters[name] = master
-        self._adam = adamw(list(self.masters.values()), options)
+        masters = self.masters.values()
+        groups = [
+            {"params": [m for m in masters if m.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)
 
     def step(self, lr: float) -> float:
         """Update, unless the gradient is not finite. Returns its norm before clipping."""
@@ -82,10 +79,6 @@ class MasterOptimizer:
             if f"{name}.step" in saved:
                 self._adam.state[master] = zero_state(master)
         return dict(self.state_tensors())
-
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.blank_state(tensors).items():
-            tensor.copy_(tensors[name])
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

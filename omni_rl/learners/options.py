@@ -40,6 +40,6 @@ class TorchLearnerOptions(ReplayingLearnerOptions):
         return TorchLearner(self, setup)
 
     def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
-        from omni_rl.learners.torch_checkpoints import saved_weights
+        from omni_rl.learners.checkpoints import saved_weights
 
         return saved_weights(folder, model)

@@ -1,13 +1,20 @@
-"""Splits a batch across data-parallel ranks. Every rank computes the same plan."""
+"""Splits a batch across data-parallel ranks, and gathers what they compute."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from omni_rl.core.types import Example, Prompt
-from omni_rl.learners.micro_batches import inseparable, micro_batches
+import torch.distributed as dist
+from torch import Tensor
+
+from omni_rl.core.types import Example, Floats, Prompt
+from omni_rl.learners.micro_batches import LossAccumulator, inseparable, micro_batches, per_example
+from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import by_prompt
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,18 @@ class Pass:
     def row(self) -> list[Example]:
         return self.examples + self.fillers
 
+    def loss(self, accumulator: LossAccumulator, scores: TargetLogprobs) -> Tensor:
+        """Fillers get zero gradients, so every rank runs the same collectives."""
+        if not self.examples:
+            return scores.logprobs.sum() * 0.0
+        count = sum(example.target_count for example in self.examples)
+        entropy = None if scores.entropy is None else scores.entropy[:count]
+        return accumulator.add(self.examples, TargetLogprobs(scores.logprobs[:count], entropy))
+
+    def logprobs(self, scores: TargetLogprobs) -> dict[int, Floats]:
+        """By index in the batch, without the fillers."""
+        return dict(zip(self.indices, per_example(self.row, scores.logprobs), strict=False))
+
 
 def plan_passes(
     examples: Sequence[Example],
@@ -32,7 +51,8 @@ def plan_passes(
 ) -> list[list[Pass]]:
     """Each rank's passes, padded to equal counts: a rank that skips a collective hangs them all.
 
-    With `match_media`, fillers make all ranks run the same towers in each pass, as FSDP needs.
+    Every rank computes the same plan. With `match_media`, fillers make all ranks run the same
+    towers in each pass, as FSDP needs.
     """
     cuts = []
     for share in assign_to_ranks(examples, ranks, prompt_size):
@@ -49,7 +69,8 @@ def plan_passes(
             lacking = [prompt for kind, prompt in dict(items).items() if kind not in media[rank]]
             if not lacking and not members[rank]:
                 lacking = [Prompt((0,))]
-            passes[rank].append(Pass(batches[rank], members[rank], list(map(_filler, lacking))))
+            fillers = [Example("/filler", prompt, Prompt((0,)), (True,)) for prompt in lacking]
+            passes[rank].append(Pass(batches[rank], members[rank], fillers))
     return passes
 
 
@@ -91,17 +112,30 @@ def _balance(items: Sequence[list[int]], sizes: Sequence[int], count: int) -> li
 
 def _shortest_media(examples: Sequence[Example]) -> dict[frozenset[int], Prompt]:
     """The shortest media item of each kind, keyed by its token ids, which determine its towers."""
-    items = sorted(_media_alone(examples), key=len, reverse=True)
-    return {frozenset(item.ids): item for item in items}
+    items = [
+        Prompt(segment.ids[span.offset : span.offset + span.length], (replace(span, offset=0),))
+        for example in examples
+        for segment in (example.prompt, example.continuation)
+        for span in segment.spans
+    ]
+    return {frozenset(item.ids): item for item in sorted(items, key=len, reverse=True)}
 
 
-def _media_alone(examples: Sequence[Example]) -> Iterator[Prompt]:
-    for example in examples:
-        for segment in (example.prompt, example.continuation):
-            for span in segment.spans:
-                ids = segment.ids[span.offset : span.offset + span.length]
-                yield Prompt(ids, (replace(span, offset=0),))
+def all_gather_objects(item: Item, group: dist.ProcessGroup | None = None) -> list[Item]:
+    items: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(items, item, group)
+    return items
 
 
-def _filler(prompt: Prompt) -> Example:
-    return Example("/filler", prompt, Prompt((0,)), (True,))
+def gather_logprobs(local: Mapping[int, Floats]) -> list[Floats]:
+    found = {index: values for each in all_gather_objects(local) for index, values in each.items()}
+    return [found[index] for index in range(len(found))]
+
+
+def sum_over_ranks(local: Mapping[str, Tensor]) -> dict[str, float]:
+    """Sum over ranks, in rank order. Not an all-reduce: a rank without examples has no keys."""
+    sums: dict[str, float] = {}
+    for each in all_gather_objects({name: float(value) for name, value in local.items()}):
+        for name, value in each.items():
+            sums[name] = sums.get(name, 0.0) + value
+    return sums

@@ -15,10 +15,10 @@ from omni_rl.core.objective import StepResult
 from omni_rl.core.options import LoraOptions
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
+from omni_rl.learners.checkpoints import OPTIMIZER, WEIGHTS, saved_state, saved_weights
 from omni_rl.learners.micro_batches import LossAccumulator, micro_batches, per_example
 from omni_rl.learners.offload import Offload, changing_and_frozen
 from omni_rl.learners.optimizer import MasterOptimizer
-from omni_rl.learners.torch_checkpoints import saved_state, saved_weights
 from omni_rl.models.forward.frozen_towers import FrozenTowers
 from omni_rl.models.forward.network import Network
 from omni_rl.models.forward.packing import pack
@@ -77,9 +77,9 @@ class TorchLearner:
 
     def save(self, folder: Path) -> None:
         self.wake()
-        write_tensors(folder / "weights", self._master_views())
+        write_tensors(folder / WEIGHTS, self._master_views())
         if state := list(self._optimizer.state_tensors()):
-            write_tensors(folder / "optimizer", state)
+            write_tensors(folder / OPTIMIZER, state)
 
     def load(self, folder: Path) -> None:
         self.wake()
@@ -87,7 +87,9 @@ class TorchLearner:
         for name, view in self._master_views():
             view.copy_(saved[name])
         self._optimizer.refresh_parameters()
-        self._optimizer.load_state(saved_state(folder))
+        state = saved_state(folder)
+        for name, tensor in self._optimizer.blank_state(state).items():
+            tensor.copy_(state[name])
 
     def sleep(self) -> None:
         self._frozen_towers.forget()

@@ -44,13 +44,10 @@ class TensorBoardLogger:
         for name, value in metrics.items():
             if name != "step":
                 self._writer.add_scalar(name, value, step)
-        for index, answer in enumerate(answers_of(samples) if self._with_samples else ()):
-            text = (
-                f"task: {answer.task_id}\nprompt: {answer.prompt}\nanswer: {answer.gold}\n"
-                f"response: {answer.response}\ncorrect: {answer.correct}"
-            )
+        for index, (cells, clips) in enumerate(answers_of(samples) if self._with_samples else ()):
+            text = "\n".join(f"{name}: {cell}" for name, cell in cells.items())
             self._writer.add_text(f"samples/{index}", _verbatim(text), step)
-            for number, clip in enumerate(answer.clips):
+            for number, clip in enumerate(clips):
                 self._writer.add_audio(f"samples/{index}/clip_{number}", clip, step, SAMPLE_RATE)
         self._writer.flush()
 

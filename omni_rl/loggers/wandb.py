@@ -5,22 +5,24 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import queue
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
-from omni_rl.core.errors import require_extra
+from omni_rl.core.errors import OmniError, require_extra
 from omni_rl.core.options import LoggerOptions
 from omni_rl.core.protocols import Logger, RunInfo
 from omni_rl.core.types import SAMPLE_RATE, Group
-from omni_rl.loggers.background import BackgroundLogger
 
 log = logging.getLogger(__name__)
 
 _TEXT_OPTION = re.compile("prompt|system|question|answer|rubric|rules|template|overrides")
 _NAME = re.compile(r"[\w./:@~+-]*", re.ASCII)  # a choice, a path or a Hub id, rather than prose
+_Step = tuple[int, Mapping[str, float], Sequence[Group]]
 
 
 class WandbOptions(LoggerOptions):
@@ -133,12 +135,53 @@ def _table(step: int, samples: Sequence[Group]) -> Any:
 
     answers = list(answers_of(samples))
     # A cell cannot hold a list of clips, so each gets a column.
-    width = max((len(each.clips) for each in answers), default=0)
+    width = max((len(clips) for _, clips in answers), default=0)
     clip_columns = [f"audio_{number}" if number > 1 else "audio" for number in range(1, width + 1)]
     table = wandb.Table(["step", "task", *clip_columns, "prompt", "answer", "response", "correct"])
-    for each in answers:
-        clips: list[Any] = [wandb.Audio(clip, sample_rate=SAMPLE_RATE) for clip in each.clips]
-        clips += [None] * (width - len(clips))
-        texts = (each.prompt, each.gold, each.response)
-        table.add_data(step, each.task_id, *clips, *texts, each.correct)
+    for cells, clips in answers:
+        task, *rest = cells.values()
+        audio = [wandb.Audio(clip, sample_rate=SAMPLE_RATE) for clip in clips]
+        table.add_data(step, task, *audio, *[None] * (width - len(clips)), *rest)
     return table
+
+
+class BackgroundLogger:
+    """Runs a logger on a thread, lest it hold up training. The next call raises its errors."""
+
+    def __init__(self, build: Callable[[], Logger], timeout: float, backlog: int = 1000) -> None:
+        self._timeout, self._backlog = timeout, backlog
+        self._steps: queue.SimpleQueue[_Step | None] = queue.SimpleQueue()  # None ends the thread
+        self._errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+        # A daemon, so that a hung call cannot keep the process alive.
+        self._thread = threading.Thread(target=self._serve, args=(build,), daemon=True)
+        self._thread.start()
+
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Group]) -> None:
+        if self._steps.qsize() >= self._backlog:
+            raise OmniError(f"It is {self._backlog} steps behind, so step {step} was not sent.")
+        if self._thread.is_alive():
+            self._steps.put((step, dict(metrics), tuple(samples)))
+        self._raise_failure()
+
+    def close(self) -> None:
+        self._steps.put(None)
+        self._thread.join(self._timeout)
+        if self._thread.is_alive():
+            raise OmniError(f"It did not finish in {self._timeout:g} s, and was abandoned.")
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        if not self._errors.empty():
+            raise self._errors.get()
+
+    def _serve(self, build: Callable[[], Logger]) -> None:
+        try:
+            logger = build()
+            while (step := self._steps.get()) is not None:
+                try:
+                    logger.log(*step)
+                except Exception as error:
+                    self._errors.put(error)
+            logger.close()
+        except Exception as error:
+            self._errors.put(error)

@@ -67,7 +67,7 @@ class NllLossOptions(LossOptions):
     trains_on = "demonstrations"
 
     def build(self, kl: KlPenalty) -> Loss:
-        from omni_rl.losses.nll import NllLoss
+        from omni_rl.losses.supervised import NllLoss
 
         return NllLoss()
 
@@ -91,7 +91,7 @@ class MpoLossOptions(LossOptions):
     trains_on = "pairs"
 
     def build(self, kl: KlPenalty) -> Loss:
-        from omni_rl.losses.preference import PreferenceLoss
+        from omni_rl.losses.supervised import PreferenceLoss
 
         return PreferenceLoss(self, kl.coef)
 

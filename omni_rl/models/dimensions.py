@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from omni_rl.models.base import Model
 from omni_rl.models.options import AudioWidths, DecoderWidths, ModelSize
@@ -72,18 +71,6 @@ def decoder_shape(model: Model) -> DecoderShape:
         renormalises_experts=getattr(config, "norm_topk_prob", False),
         deepstack_layers=len(getattr(vision, "deepstack_visual_indexes", ())),
     )
-
-
-def rotary_tables(
-    model: Model, module: Any, positions: Tensor, like: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Cosines and sines [T, head width] for `positions` [3, T], in the dtype of `like`.
-
-    They are the family's own, so M-RoPE's sections, Qwen3's interleaving and any scaling hold.
-    """
-    rotary: Any = model.decoder(module).rotary_emb
-    cosines, sines = rotary(like, model.position_ids(positions))
-    return cosines.squeeze(0), sines.squeeze(0)
 
 
 def model_size(model: Model) -> ModelSize:

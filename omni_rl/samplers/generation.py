@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from omni_rl.core.errors import OmniError
+from omni_rl.core.sequences import bounded_batches
 from omni_rl.core.types import Prompt, SamplingParams, Turn
 from omni_rl.models.forward.decoding import DecodeLayout, Prefilled, PrefillLayout
 from omni_rl.models.forward.head import log_distribution
 from omni_rl.models.forward.network import Network
 from omni_rl.models.forward.packing import PackedRow, make_row
-from omni_rl.samplers.route_recorder import RouteRecorder
+from omni_rl.samplers.routes import RouteRecorder
 
 _PREFILL_TOKENS = 4096  # per pass
 _DROP_SHARE = 0.2  # finished sequences leave the cache once they are this share of it
@@ -42,7 +43,7 @@ class Generation:
         numbers = {prompt: number for number, prompt in enumerate(prompts)}
         owners = [numbers[prompt] for prompt, _ in requests]
         longest = max(params.max_new_tokens for _, params in requests)
-        kept, chunks = Prefilled(), _chunks(list(prompts), model.prompt_size)
+        kept, chunks = Prefilled(), bounded_batches(prompts, _PREFILL_TOKENS, model.prompt_size)
         states = torch.cat([self._prefill(chunk, kept) for chunk in chunks])
         self._layout = DecodeLayout(kept, owners)
 
@@ -141,16 +142,6 @@ class Generation:
         self._tokens, self._uniforms = self._tokens[keep], self._uniforms[keep]
         self._starts, self._temperatures = self._starts[keep], self._temperatures[keep]
         self._greedy, self._limits = self._greedy[keep], self._limits[keep]
-
-
-def _chunks(prompts: Sequence[Prompt], size: Callable[[Prompt], int]) -> Iterator[list[Prompt]]:
-    chunk: list[Prompt] = []
-    for prompt in prompts:
-        if chunk and sum(map(size, chunk)) + size(prompt) > _PREFILL_TOKENS:
-            yield chunk
-            chunk = []
-        chunk.append(prompt)
-    yield chunk
 
 
 def top_k_top_p(logprobs: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import importlib.util
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,7 +15,6 @@ from pydantic import Field, PositiveInt, model_validator
 from omni_rl.backend import DecodingOptions, RankedSamplerOptions, RoutedSamplerOptions, SamplerRank
 from omni_rl.core.errors import UserError, did_you_mean, require_extra
 from omni_rl.models.options import ModelSize
-from omni_rl.samplers.vllm_environment import engine_argument_names, engine_environment
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
@@ -118,9 +119,10 @@ class VllmSamplerOptions(DecodingOptions, RoutedSamplerOptions, RankedSamplerOpt
             reserved_rank(model, self.adapter)
         experts, parallel = model.expert_count, self.expert_parallel
         if parallel > 1 and (not experts or experts % parallel):
+            sizes = [str(n) for n in range(1, (experts or 1) + 1) if experts % n == 0]
             raise UserError(
                 f"sampler.expert_parallel={parallel} does not divide the model's {experts} "
-                f"experts. Use {_divisors(experts or 1)}."
+                f"experts. Use {' or '.join(sizes)}."
             )
         if ranks % self.replica_ranks:
             key = "expert_parallel" if parallel > self.tensor_parallel else "tensor_parallel"
@@ -183,5 +185,41 @@ class VllmSamplerOptions(DecodingOptions, RoutedSamplerOptions, RankedSamplerOpt
             )
 
 
-def _divisors(number: int) -> str:
-    return " or ".join(str(n) for n in range(1, number + 1) if number % n == 0)
+def engine_environment(rank: int, data_parallel: int) -> dict[str, str]:
+    """Variables for one rank of a replica that has `data_parallel` tensor-parallel groups."""
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        # Without this, vLLM probes 8.8.8.8 to find its own address.
+        "VLLM_HOST_IP": os.environ.get("VLLM_HOST_IP", "127.0.0.1"),
+        "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "RANK": str(rank),
+        # Every rank sees its GPU as device 0. These two all-reduces use symmetric memory, which
+        # would conclude that all ranks are on the same GPU.
+        "LOCAL_RANK": "0",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    }
+    if data_parallel > 1:
+        # The V2 runner hangs the other data-parallel groups on a step that schedules no token.
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    return variables
+
+
+def engine_argument_names() -> list[str]:
+    """The fields of the installed vLLM's `EngineArgs`; empty without vLLM.
+
+    They are read from its source, because importing vLLM is slow and patches torch.
+    """
+    spec = importlib.util.find_spec("vllm")
+    if not spec or not spec.origin:
+        return []
+    source = (Path(spec.origin).parent / "engine" / "arg_utils.py").read_bytes()
+    return [
+        ast.unparse(field.target)
+        for node in ast.parse(source).body
+        if isinstance(node, ast.ClassDef) and node.name == "EngineArgs"
+        for field in node.body
+        if isinstance(field, ast.AnnAssign)
+    ]

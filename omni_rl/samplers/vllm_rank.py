@@ -17,12 +17,13 @@ from omni_rl.backend import Request
 from omni_rl.core.errors import OmniError, PromptTooLongError, UserError
 from omni_rl.core.types import Turn
 from omni_rl.models.base import Model
+from omni_rl.models.weights.weight_names import file_views
 from omni_rl.samplers.routes import turn_routes
 from omni_rl.samplers.vllm_adapter import reserved_rank
 from omni_rl.samplers.vllm_engine import start_engine
 from omni_rl.samplers.vllm_inputs import engine_params, engine_prompt
 from omni_rl.samplers.vllm_options import ROUTES_NEED_A_GPU, VllmSamplerOptions
-from omni_rl.samplers.vllm_weights import WeightUpdate, expected_shapes
+from omni_rl.samplers.vllm_weights import WeightUpdate
 
 _STEPS = 8  # engine steps per `advance`; a count, since ranks would disagree on elapsed time
 
@@ -123,7 +124,10 @@ class VllmRank:
 
     @cached_property
     def _shapes(self) -> dict[str, torch.Size]:
-        return expected_shapes(self._model)
+        """The name and shape of every tensor that a learner publishes."""
+        parameters = self._model.empty_module().named_parameters()
+        views = (view for each in parameters for view in file_views(self._model, *each))
+        return {name: tensor.shape for name, tensor in views}
 
     def _load_files(self) -> None:
         self.begin_update(0)

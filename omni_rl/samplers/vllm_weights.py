@@ -16,14 +16,6 @@ from vllm.model_executor.model_loader.reload import (
 
 from omni_rl.core.errors import OmniError
 from omni_rl.models.base import Model
-from omni_rl.models.weights.weight_names import file_views
-
-
-def expected_shapes(model: Model) -> dict[str, torch.Size]:
-    """The name and shape of every tensor that a learner publishes."""
-    parameters = model.empty_module().named_parameters()
-    views = (view for name, tensor in parameters for view in file_views(model, name, tensor))
-    return {name: tensor.shape for name, tensor in views}
 
 
 class WeightUpdate:

@@ -22,8 +22,11 @@ from omni_rl.config import compose
 from omni_rl.core.errors import PreflightError, UserError
 from omni_rl.core.types import SamplingParams, turn_example
 from omni_rl.models.options import AutoModelOptions
-from omni_rl.samplers.vllm_environment import engine_argument_names, engine_environment
-from omni_rl.samplers.vllm_options import VllmSamplerOptions
+from omni_rl.samplers.vllm_options import (
+    VllmSamplerOptions,
+    engine_argument_names,
+    engine_environment,
+)
 from omni_rl.testing import FAMILIES, SamplerContract, Stock, conversations
 from omni_rl.testing.cases import ask, clip, image, randomise, video
 from tests.support.audio_lms import chosen

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from omni_rl import OmniError
-from omni_rl.loggers.background import BackgroundLogger
+from omni_rl.loggers.wandb import BackgroundLogger
 
 
 class Tracker:

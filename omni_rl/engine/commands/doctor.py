@@ -29,7 +29,7 @@ from omni_rl.engine.rollout.episodes import together
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.storage.run_folder import package_versions
 from omni_rl.engine.train.preflight import default_tolerance, preflight
-from omni_rl.losses.nll import NllLoss
+from omni_rl.losses.supervised import NllLoss
 from omni_rl.models.base import Model
 from omni_rl.models.families.tiny import build_tiny
 from omni_rl.models.options import AutoModelOptions, TinyOmniMoeOptions

@@ -16,7 +16,7 @@ from typing import Any
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.files import write_atomically, write_json
 from omni_rl.core.options import DataOptions
-from omni_rl.core.types import SAMPLE_RATE, Task
+from omni_rl.core.types import MAX_CLIP_SECONDS, SAMPLE_RATE, Task
 from omni_rl.engine.evaluate.replies import Reply, as_trajectory, digest
 from omni_rl.engine.evaluate.scorer import (
     CONTROLS,
@@ -27,7 +27,7 @@ from omni_rl.engine.evaluate.scorer import (
     clustering,
 )
 from omni_rl.engine.report.folders import PAIRING_FILE
-from omni_rl.engine.report.samples import MAX_CLIP_SECONDS, MAX_CLIPS, MAX_MISTAKES, MAX_QUESTIONS
+from omni_rl.engine.report.samples import MAX_CLIPS, MAX_MISTAKES, MAX_QUESTIONS
 from omni_rl.engine.rollout.episodes import means
 from omni_rl.engine.upgrade import FORMAT_VERSION
 from omni_rl.metrics.accuracy import Accuracy

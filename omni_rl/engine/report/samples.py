@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omni_rl.core.types import MAX_CLIP_SECONDS
 from omni_rl.engine.report.folders import Evaluation, Training, read_lines, read_optional
 from omni_rl.scoring.formats import show_score
 
@@ -16,7 +17,6 @@ MAX_QUESTIONS = 8  # per run
 MAX_MISTAKES = 24  # per evaluation
 MAX_REPLIES = 4  # per question
 MAX_CLIPS = 4  # per question
-MAX_CLIP_SECONDS = 30
 AUDIO_BUDGET = 6_000_000  # characters of the page
 _ROLLOUT_TAIL = 2**20  # bytes
 

@@ -1,14 +1,19 @@
-"""Megatron's unfused mixture of experts, made repeatable and run without a loop over experts."""
+"""Megatron's mixture of experts: made repeatable, run without a loop, and routed as sampled."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
+
+from omni_rl.models.forward.routing import Routing
 
 
 def adapt_experts(mixture: Any) -> None:
@@ -57,3 +62,35 @@ def _can_group(weight: Tensor) -> bool:
     if weight.is_cuda and torch.cuda.get_device_capability(weight.device) < (8, 0):
         return False
     return all(size * weight.itemsize % 16 == 0 for size in weight.shape)
+
+
+def own_routing(routing: Routing | None, sequence_parallel: bool) -> Routing | None:
+    """Under sequence parallelism, a router sees only its rank's share of the tokens."""
+    if routing is None or routing.given is None or not sequence_parallel:
+        return routing
+    shares = routing.given.chunk(parallel_state.get_tensor_model_parallel_world_size())
+    return Routing(shares[parallel_state.get_tensor_model_parallel_rank()])
+
+
+def follow(layer: Any, routing: Routing | None) -> None:
+    """Call this before each run of `layer`, recomputed ones too.
+
+    Megatron's own `RouterReplay` queues the routes of passes in global state, and has no way to
+    leave some tokens to the router.
+    """
+    if router := getattr(layer.mlp, "router", None):
+        router.router_replay = routing and _Replay(routing, layer.layer_number - 1)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Megatron's router calls this in place of top-k, unless `moe_router_fusion` is on."""
+
+    routing: Routing
+    layer: int
+
+    def get_replay_topk(
+        self, scores: Tensor, count: int, groups: None, per_group: None, top_k: Callable[..., Any]
+    ) -> tuple[Tensor, Tensor]:
+        experts = self.routing.experts(self.layer, top_k(scores, count)[1])
+        return scores.gather(1, experts), experts

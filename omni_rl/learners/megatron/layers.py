@@ -16,7 +16,6 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from omni_rl.core.errors import UserError
-from omni_rl.learners.megatron.layout import splits_sequences
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import DecoderShape
@@ -124,7 +123,7 @@ def transformer_config(
         pipeline_model_parallel_size=options.pipeline_parallel,
         expert_model_parallel_size=options.expert_parallel,
         expert_tensor_parallel_size=options.expert_tensor_parallel,
-        sequence_parallel=splits_sequences(options, shape),
+        sequence_parallel=options.splits_sequences(shape),
         # Rows differ in length between passes and between ranks.
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",

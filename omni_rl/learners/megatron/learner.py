@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +16,24 @@ from omni_rl.backend import LearnerSetup
 from omni_rl.core.objective import StepResult
 from omni_rl.core.protocols import Loss, Which
 from omni_rl.core.types import Example, Floats
+from omni_rl.learners.checkpoints import OPTIMIZER, WEIGHTS, read_rank_files
 from omni_rl.learners.megatron import groups
-from omni_rl.learners.megatron.checkpoints import (
-    OPTIMIZER,
-    WEIGHTS,
-    read_rank_files,
-    write_rank_files,
-)
 from omni_rl.learners.megatron.optimizer import StageOptimizer
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
 from omni_rl.learners.megatron.stage import Stage
 from omni_rl.learners.megatron.transfer import WeightStream, fill_frozen
 from omni_rl.learners.micro_batches import LossAccumulator
 from omni_rl.learners.offload import Offload, changing_and_frozen
-from omni_rl.learners.plan import Pass, plan_passes
-from omni_rl.learners.rank_results import (
+from omni_rl.learners.plan import (
+    Pass,
     all_gather_objects,
     gather_logprobs,
-    pass_logprobs,
-    pass_loss,
+    plan_passes,
     sum_over_ranks,
 )
 from omni_rl.models.forward.head import TargetLogprobs
 from omni_rl.models.forward.packing import pack
+from omni_rl.models.weights.tensor_files import write_tensors
 
 
 class MegatronLearner:
@@ -73,7 +67,7 @@ class MegatronLearner:
         local: dict[int, Floats] = {}
 
         def record(current: Pass, scores: TargetLogprobs) -> Tensor:
-            local.update(pass_logprobs(current, scores))
+            local.update(current.logprobs(scores))
             return scores.logprobs
 
         self._run(stage, examples, record)
@@ -83,7 +77,10 @@ class MegatronLearner:
         self.wake()
         accumulator = LossAccumulator(examples, loss)
         self._optimizer.begin()
-        finish = partial(pass_loss, accumulator)
+
+        def finish(current: Pass, scores: TargetLogprobs) -> Tensor:
+            return current.loss(accumulator, scores)
+
         self._run(self._optimizer.wrapped, examples, finish, "entropy" in loss.needs)
         sums = sum_over_ranks(accumulator.sums if self._reports else {})
         return accumulator.result(sums, self._optimizer.step(lr))
@@ -99,7 +96,7 @@ class MegatronLearner:
         # Gather everything first: a rank that stops to write holds up the others' collectives.
         shares = {kind: [(name, t.cpu()) for name, t in each] for kind, each in streams.items()}
         for kind, share in shares.items():
-            write_rank_files(folder / kind, dist.get_rank(), share)
+            write_tensors(folder / kind / f"rank_{dist.get_rank()}", share)
         all_gather_objects(None)  # a barrier, so that the folder is complete
 
     def load(self, folder: Path) -> None:

@@ -24,7 +24,7 @@ from omni_rl.learners.megatron.stage import Stage
 from omni_rl.learners.megatron.transfer import join_shards, read_shard
 from omni_rl.learners.offload import storages_of
 from omni_rl.learners.optimizer import MOMENTS, zero_state
-from omni_rl.learners.rank_results import all_gather_objects
+from omni_rl.learners.plan import all_gather_objects
 
 
 def _l2_norm(

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
 from omni_rl.backend import LearnerOptions, LearnerSetup, ReplayingLearnerOptions
-from omni_rl.core.errors import require_extra
+from omni_rl.core.errors import UserError, require_extra
 from omni_rl.core.protocols import Learner
-from omni_rl.learners.megatron.layout import check_layout, megatron_memory
+from omni_rl.learners.memory import activation_bytes, attention_values, largest_pass, state_bytes
 from omni_rl.models.options import ModelSize
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from omni_rl.models.base import Model
+    from omni_rl.models.dimensions import DecoderShape
 
 # Every rank would print these.
 _HARMLESS_WARNINGS = (
@@ -54,15 +56,9 @@ class MegatronLearnerOptions(ReplayingLearnerOptions):
         {"tensor_parallel", "pipeline_parallel", "expert_parallel", "expert_tensor_parallel"}
     )
     # Checkpoints hold unsharded tensors, so any layout can resume them.
-    free_on_resume = LearnerOptions.free_on_resume | {
-        "tensor_parallel",
-        "pipeline_parallel",
-        "expert_parallel",
-        "expert_tensor_parallel",
-        "sequence_parallel",
-        "distributed_optimizer",
-        "transformer_engine",
-    }
+    free_on_resume = LearnerOptions.free_on_resume.union(
+        training_layout, {"sequence_parallel", "distributed_optimizer", "transformer_engine"}
+    )
 
     @model_validator(mode="after")
     def _trains_the_weights(self) -> Self:
@@ -78,11 +74,41 @@ class MegatronLearnerOptions(ReplayingLearnerOptions):
         return self.tensor_parallel
 
     def check_layout(self, model: Model, ranks: int) -> None:
-        check_layout(self, model, ranks)
+        from omni_rl.models.dimensions import decoder_shape, unusual_feature
+
+        model.require_backend("learner", "megatron")
+        if feature := unusual_feature(model):
+            raise UserError(
+                f"learner=megatron does not support {feature}, which {model.options.path} has. "
+                "Use learner=torch."
+            )
+        shape = decoder_shape(model)
+        if faults := [*self._model_mismatches(shape), *self._rank_mismatches(ranks)]:
+            raise UserError("\n".join(faults))
         super().check_layout(model, ranks)
 
-    def memory(self, size: ModelSize, ranks: int, reference: bool) -> Mapping[str, float]:
-        return megatron_memory(self, size, ranks, reference)
+    def splits_sequences(self, shape: DecoderShape) -> bool:
+        wanted = shape.experts if self.sequence_parallel is None else self.sequence_parallel
+        return bool(wanted) and self.tensor_parallel > 1
+
+    def memory(self, size: ModelSize, ranks: int, reference: bool) -> dict[str, float]:
+        """Bytes on a rank of the first pipeline stage, which also holds the unsharded towers."""
+        stages, tensor = self.pipeline_parallel, self.tensor_parallel
+        expert_split = self.expert_parallel * self.expert_tensor_parallel * stages
+        dense = size.towers + (size.total - size.towers - size.experts) / (tensor * stages)
+        experts = size.experts / expert_split
+        optimized = trained = dense - size.frozen + experts
+        if self.distributed_optimizer:
+            optimized = ((dense - size.frozen) * tensor * stages + size.experts) / ranks
+        # Pipelining saves no activations: the first stage has one micro-batch in flight per stage.
+        # A layer saves both norms' inputs and outputs whole, and five widths of the unfused MLP.
+        split = attention_values(size) + 5 * size.widths.mlp + 2 * size.widths.routes * size.width
+        stacked = experts * stages / size.layers  # the multiplied copy of a layer's experts
+        tokens, heard = largest_pass(self, size.workload, max(ranks // (tensor * stages), 1))
+        layer = tokens * (4 * size.width + split / tensor) + stacked
+        head = size.widths.vocabulary * size.width / tensor
+        activations = activation_bytes(self, size, tokens, heard, layer, head)
+        return state_bytes(size, dense + experts, trained, optimized, reference) | activations
 
     def require_installed(self) -> None:
         require_extra("megatron", "megatron")
@@ -98,6 +124,56 @@ class MegatronLearnerOptions(ReplayingLearnerOptions):
         return MegatronLearner(self, setup)
 
     def read_checkpoint(self, folder: Path, model: Model) -> Mapping[str, Tensor]:
-        from omni_rl.learners.megatron.checkpoints import WEIGHTS, read_rank_files
+        from omni_rl.learners.checkpoints import WEIGHTS, read_rank_files
 
         return read_rank_files(folder / WEIGHTS)
+
+    def _model_mismatches(self, shape: DecoderShape) -> Iterator[str]:
+        divided = {
+            "tensor_parallel": {
+                "attention heads": shape.heads,
+                "key-value heads": shape.kv_heads,
+                "vocabulary entries": shape.vocabulary,
+            },
+            "pipeline_parallel": {"layers": shape.layers},
+        }
+        if shape.experts:
+            divided["expert_parallel"] = {"experts": shape.experts}
+            divided["expert_tensor_parallel"] = {"units in each expert": shape.mlp_width}
+        else:
+            divided["tensor_parallel"]["MLP units"] = shape.mlp_width
+            for key in ("expert_parallel", "expert_tensor_parallel"):
+                if (n := getattr(self, key)) > 1:
+                    yield f"learner.{key}={n}, but this model has no experts. Use learner.{key}=1."
+        for key, counts in divided.items():
+            size = getattr(self, key)
+            if uneven := [f"{count} {what}" for what, count in counts.items() if count % size]:
+                fitting = [n for n in range(1, 129) if not any(c % n for c in counts.values())]
+                yield (
+                    f"learner.{key}={size} does not divide the model's {' or '.join(uneven)}. "
+                    f"Choose from: {', '.join(map(str, fitting))}."
+                )
+        if 0 < shape.layers // self.pipeline_parallel < shape.deepstack_layers:
+            yield (
+                f"learner.pipeline_parallel={self.pipeline_parallel} leaves the first stage fewer "
+                f"than the {shape.deepstack_layers} layers that take visual features. Use fewer "
+                "stages."
+            )
+        if shape.experts and self.tensor_parallel > 1 and self.sequence_parallel is False:
+            yield (
+                "Experts with learner.tensor_parallel above 1 need sequence parallelism. "
+                "Use learner.sequence_parallel=null."
+            )
+
+    def _rank_mismatches(self, ranks: int) -> Iterator[str]:
+        # Attention and experts partition the same ranks independently, so both must divide them.
+        for keys in (("tensor_parallel",), ("expert_parallel", "expert_tensor_parallel")):
+            sizes = {key: getattr(self, key) for key in (*keys, "pipeline_parallel")}
+            if ranks % (needed := math.prod(sizes.values())):
+                given = " with ".join(f"learner.{key}={n}" for key, n in sizes.items() if n > 1)
+                yield (
+                    f"{given} needs a multiple of {needed} ranks, and the learner has {ranks}. "
+                    "Change the layout, or cluster.nodes and cluster.workers_per_node under "
+                    "cluster=ray."
+                )
+                return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
@@ -10,7 +11,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor, nn
 
-from omni_rl.learners.megatron.experts import adapt_experts
+from omni_rl.learners.megatron.experts import adapt_experts, follow, own_routing
 from omni_rl.learners.megatron.layers import (
     Norm,
     RowContext,
@@ -19,10 +20,9 @@ from omni_rl.learners.megatron.layers import (
     uses_transformer_engine,
 )
 from omni_rl.learners.megatron.options import MegatronLearnerOptions
-from omni_rl.learners.megatron.routing import follow, own_routing
 from omni_rl.learners.megatron.weight_map import ShardSpec, WeightMap
 from omni_rl.models.base import Model
-from omni_rl.models.dimensions import decoder_shape, rotary_tables
+from omni_rl.models.dimensions import decoder_shape
 from omni_rl.models.forward.head import TargetLogprobs, score_targets
 from omni_rl.models.forward.network import encode_spans
 from omni_rl.models.forward.packing import PackedBatch, PackedRow, Targets
@@ -53,8 +53,7 @@ class Stage(nn.Module):
             network.checkpoint_activations()
         # Only `network`'s towers and rotary embedding are used, so only they are submodules.
         self._encode = partial(encode_spans, model.encode_media, network.module)
-        self._rotary_tables = partial(rotary_tables, model, network.module)
-        self.rotary = model.decoder(network.module).rotary_emb
+        self.rotary: Any = model.decoder(network.module).rotary_emb
         self.towers = nn.ModuleDict(towers(network) if self.pre_process else {})
         for parameter in self.towers.parameters():
             replace_values(parameter, parameter.new_empty(parameter.shape, dtype=model.dtype))
@@ -123,8 +122,9 @@ class Stage(nn.Module):
         states, deepstack = self._embed(batch.row) if self.pre_process else (self._received, [])
         self._received = None
         assert states is not None
-        cosines, sines = self._rotary_tables(batch.row.positions, states)
-        row = RowContext(layout=batch.layout, cosines=cosines, sines=sines)
+        # The family's own tables, so M-RoPE's sections, Qwen3's interleaving and any scaling hold.
+        cosines, sines = self.rotary(states, self._model.position_ids(batch.row.positions))
+        row = RowContext(layout=batch.layout, cosines=cosines.squeeze(0), sines=sines.squeeze(0))
         routing = own_routing(batch.row.routing, self.config.sequence_parallel)
         for number, layer in enumerate(self.layers.values()):
             run = partial(_run_layer, layer, row, routing)

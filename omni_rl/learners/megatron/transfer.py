@@ -15,7 +15,7 @@ from omni_rl.core.errors import UserError
 from omni_rl.learners.megatron.groups import tensor_group
 from omni_rl.learners.megatron.stage import Stage
 from omni_rl.learners.megatron.weight_map import ShardSpec
-from omni_rl.learners.rank_results import all_gather_objects
+from omni_rl.learners.plan import all_gather_objects
 
 
 def read_shard(

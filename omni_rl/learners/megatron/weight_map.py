@@ -48,15 +48,11 @@ class ShardSpec:
         return torch.cat(blocks, dim=1).flatten(0, 1)
 
     def whole(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
-        tensors = [shards[0] if len(shards) == 1 else torch.cat(list(shards), self.dim or 0)]
-        if self.fused_rows:
-            blocks = (
-                tensors[0]
-                .unflatten(0, (-1, sum(self.fused_rows)))
-                .split(list(self.fused_rows), dim=1)
-            )
-            tensors = [block.flatten(0, 1) for block in blocks]
-        return dict(zip(self.sources, tensors, strict=True))
+        joined = shards[0] if len(shards) == 1 else torch.cat(list(shards), self.dim or 0)
+        if not (rows := list(self.fused_rows)):
+            return {self.sources[0]: joined}
+        blocks = joined.unflatten(0, (-1, sum(rows))).split(rows, dim=1)
+        return {name: block.flatten(0, 1) for name, block in zip(self.sources, blocks, strict=True)}
 
 
 @dataclass(frozen=True)

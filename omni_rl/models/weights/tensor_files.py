@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,20 +17,36 @@ from torch import Tensor
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.fingerprint import fingerprint
+from omni_rl.core.sequences import bounded_batches
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 << 30
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of a folder by name. Only the headers are read until one is asked for."""
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors that a subclass reads only when they are asked for."""
+
+    entries: dict[str, Any]  # by name, what it needs to read each
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+class TensorFiles(LazyTensors):
+    """The tensors of a folder, with each one's shard as its entry."""
 
     def __init__(self, folder: Path) -> None:
         self.shards: dict[Path, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, str] = {}
-        self._shard_of: dict[str, Path] = {}
+        self.entries = {}
         paths = _shard_paths(folder)
         if not paths:
             raise UserError(f"{folder} has no .safetensors files. Pickled weights are not loaded.")
@@ -41,7 +58,7 @@ class TensorFiles(Mapping[str, Tensor]):
                         header = shard.get_slice(name)
                         self.shapes[name] = tuple(header.get_shape())
                         self._dtypes[name] = header.get_dtype()
-                        self._shard_of[name] = path
+                        self.entries[name] = path
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is missing or damaged: {error}") from None
 
@@ -67,17 +84,8 @@ class TensorFiles(Mapping[str, Tensor]):
         return fingerprint(list(self.shards))
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._shard_of[name], "pt") as shard:
+        with safe_open(self.entries[name], "pt") as shard:
             return shard.get_tensor(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._shard_of
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shard_of)
-
-    def __len__(self) -> int:
-        return len(self._shard_of)
 
 
 def _shard_paths(folder: Path) -> list[Path]:
@@ -120,13 +128,4 @@ def write_tensors(
 
 def buckets(stream: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[list[tuple[str, Tensor]]]:
     """Group consecutive tensors into lists of at most `limit` bytes. A larger one goes alone."""
-    bucket: list[tuple[str, Tensor]] = []
-    size = 0
-    for name, tensor in stream:
-        if bucket and size + tensor.nbytes > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append((name, tensor))
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
+    return bounded_batches(stream, limit, lambda item: item[1].nbytes)

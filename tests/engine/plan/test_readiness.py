@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from omni_rl.cli.main import main
 from omni_rl.cluster.local import LocalClusterOptions
 from omni_rl.core.errors import UserError
-from omni_rl.losses.nll import NllLoss
+from omni_rl.losses.supervised import NllLoss
 from omni_rl.rewards.answer import FormatOptions
 from omni_rl.sweeps import slurm
 from tests.support.packages import write_files

@@ -1,4 +1,4 @@
-"""The loss of MPO, of which DPO is the first term."""
+"""The losses on a data set's own replies: SFT's, and MPO's, of which DPO is the first term."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ from torch import Tensor
 
 from omni_rl.core.objective import Denominator, LossInput, LossOutput, Needs
 from omni_rl.losses.options import MpoLossOptions
+
+
+class NllLoss:
+    denominator: Denominator = "tokens"
+    needs: Needs = frozenset()
+
+    def __call__(self, batch: LossInput) -> LossOutput:
+        return LossOutput(-batch.logprobs.sum())
 
 
 @dataclass(frozen=True)
