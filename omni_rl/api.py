@@ -21,12 +21,10 @@ from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.options.train import TrainedModel
 from omni_rl.engine.report.folders import read_lines
 from omni_rl.engine.storage.checkpoints import (
-    Checkpoints,
     is_checkpoint,
     saved_options,
 )
-from omni_rl.engine.storage.run_folder import read_config
-from omni_rl.models.options import read_marker
+from omni_rl.engine.storage.exports import trained_model
 
 
 @dataclass(frozen=True)
@@ -138,20 +136,12 @@ def _options(command: str, words: tuple[Any, ...], data: Any = None, **functions
 
 def _opening_checkpoints(options: Any) -> Any:
     """The same options, with a model that opens even if `model.path` is a checkpoint or a run."""
-    if (path := options.model.path) and read_config(run := Path(path).expanduser(), "algo"):
-        if not (steps := Checkpoints(run).steps()) and not (run / "model").is_dir():
-            raise UserError(f"The run in {run} has no checkpoint yet.")
-        # The export is quicker to open, unless the run has gone on since.
-        exported = read_marker(run / "model").get("step")
-        is_current = not steps or exported == steps[-1]
-        path = str(run / "model" if is_current else Checkpoints(run).folder(steps[-1]))
-        options = options.model_copy(
-            update={"model": options.model.model_copy(update={"path": path})}
-        )
-    if not path or not is_checkpoint(path):
+    if not (path := trained_model(options.model.path)):
         return options
-    from omni_rl.engine.commands.export import checkpoint_model
+    model = options.model.model_copy(update={"path": str(path)})
+    if is_checkpoint(path):
+        from omni_rl.engine.commands.export import checkpoint_model
 
-    trained = restore_part(TrainedModel, saved_options(path))
-    model = checkpoint_model(options.model, trained, options.cluster.is_remote)
+        trained = restore_part(TrainedModel, saved_options(path))
+        model = checkpoint_model(model, trained, options.cluster.is_remote)
     return options.model_copy(update={"model": model})

@@ -378,10 +378,14 @@ class Model(ABC):
         names = ("num_experts", "num_local_experts")
         return next((n for name in names if (n := getattr(self.text_config, name, 0))), 0)
 
+    @property
+    def is_fetched(self) -> bool:
+        name = self.options.path
+        return not name or Path(name).expanduser().exists() or TensorFiles.complete(self.folder)
+
     @cached_property
     def _fetched(self) -> TensorFiles:
-        name = self.options.path
-        if name and not Path(name).expanduser().exists() and not TensorFiles.complete(self.folder):
+        if (name := self.options.path) and not self.is_fetched:
             # Fetch shards by name: a repository may hold a second copy in another dtype.
             # spk_dict.pt is never read here, but the full Qwen2.5-Omni class needs it in an export.
             patterns = (*TensorFiles.shard_names(self.folder), "spk_dict.pt")

@@ -11,10 +11,10 @@ from pathlib import Path
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import locked_run_folder
 from omni_rl.core.hub import read_commits, record_commits
+from omni_rl.engine.plan.plan import Opened
 from omni_rl.sweeps import local, slurm
 from omni_rl.sweeps.inputs import check_inputs, check_layouts
 from omni_rl.sweeps.job import run_slurm_task
-from omni_rl.sweeps.models import Models
 from omni_rl.sweeps.options import (
     Launcher,
     LocalLauncher,
@@ -56,9 +56,9 @@ def launch(command: str, words: Sequence[str]) -> None:
             if "%" in str(root) and not launcher.submitit_folder:
                 raise UserError(f"Slurm reads the % in {root} as a pattern. Give another run.dir.")
             if launcher.dry_run:
-                check_layouts(points if launcher.check else (), models := Models())
+                check_layouts(points if launcher.check else (), opened := Opened())
                 slurm.print_scripts(
-                    points, launcher, launcher.submitit_folder or root / "logs", models
+                    points, launcher, launcher.submitit_folder or root / "logs", opened
                 )
                 return
             slurm.require_slurm()
@@ -76,8 +76,8 @@ def _start(root: Path, points: Sequence[Point], launcher: Launcher) -> None:
         trained = {p.number for p in points if p.is_finished and "algo" in p.values}
         return [point for point in points if point.number not in {*queued, *trained}]
 
-    on_slurm, models = isinstance(launcher, SlurmLauncher), Models()
-    commits = check_inputs(unfinished(), on_slurm, models) if launcher.check else {}
+    on_slurm, opened = isinstance(launcher, SlurmLauncher), Opened()
+    commits = check_inputs(unfinished(), on_slurm, opened) if launcher.check else {}
     # Check again under the lock: another launch may have started some points meanwhile.
     with locked_run_folder(root / LAUNCH_FOLDER):
         todo = unfinished()
@@ -89,7 +89,7 @@ def _start(root: Path, points: Sequence[Point], launcher: Launcher) -> None:
             own = read_commits(point.folder) if point.command == "train" else {}
             record_commits(point.folder, commits | own)
         if isinstance(launcher, SlurmLauncher):
-            slurm.submit(todo, launcher, launcher.submitit_folder or root / "logs", models)
+            slurm.submit(todo, launcher, launcher.submitit_folder or root / "logs", opened)
         elif isinstance(launcher, LocalLauncher):
             local.run_in_processes(todo, launcher, launcher.submitit_folder or root / "logs")
         else:

@@ -17,10 +17,10 @@ import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
 from omni_rl.core.errors import OmniError, UserError
+from omni_rl.engine.plan.plan import Opened
 from omni_rl.sweeps.job import REQUEUE_FILE
 from omni_rl.sweeps.job_nodes import MAKE_TOKEN
 from omni_rl.sweeps.memory import memory_request
-from omni_rl.sweeps.models import Models
 from omni_rl.sweeps.options import SlurmLauncher
 from omni_rl.sweeps.points import Point
 from omni_rl.sweeps.submitters import SlurmSubmitter
@@ -56,9 +56,9 @@ def outside_any_job() -> Iterator[None]:
 
 
 def submit(
-    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, models: Models | None = None
+    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, opened: Opened | None = None
 ) -> None:
-    for parameters, members in _arrays(points, launcher, logs, models or Models()):
+    for parameters, members in _arrays(points, launcher, logs, opened or Opened()):
         submitter = SlurmSubmitter(**parameters)
         try:
             jobs = submitter.submit(members, launcher.warning_seconds, launcher.python)
@@ -77,9 +77,9 @@ def submit(
 
 
 def print_scripts(
-    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, models: Models
+    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, opened: Opened
 ) -> None:
-    for parameters, members in _arrays(points, launcher, logs, models):
+    for parameters, members in _arrays(points, launcher, logs, opened):
         for point in members:
             print(f"# {point.title} would run in {point.folder}")
         submitter = SlurmSubmitter(**parameters)
@@ -88,12 +88,12 @@ def print_scripts(
 
 
 def _arrays(
-    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, models: Models
+    points: Sequence[Point], launcher: SlurmLauncher, logs: Path, opened: Opened
 ) -> list[tuple[dict[str, Any], list[Point]]]:
     """Points that need the same resources form one job array, with the most memory of any."""
     arrays: dict[str, tuple[dict[str, Any], list[Point]]] = {}
     for point in points:
-        memory = memory_request(point, launcher, models)
+        memory = memory_request(point, launcher, opened)
         parameters = sbatch_parameters(point, launcher, logs) | {"mem_gb": memory}
         # Estimates within a factor of two of each other need no array of their own.
         shared, members = arrays.setdefault(

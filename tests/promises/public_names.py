@@ -85,7 +85,10 @@ def _members(value, manual):
             if shown(rf"{value.__name__}\("):
                 yield f"{at}={field.name}"
     abstract = getattr(value, "__abstractmethods__", ())
-    for name, member in vars(value).items():
+    inherited = {
+        n: m for c in value.__mro__[1:] if c.__name__ == "Model" for n, m in vars(c).items()
+    }
+    for name, member in ((inherited if manual is None else {}) | dict(vars(value))).items():
         is_required = Protocol in value.__bases__ or name in abstract
         if name.startswith(("_", "test_", "model_")) or not (is_required or shown(rf"{name}\b")):
             continue

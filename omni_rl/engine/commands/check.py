@@ -6,66 +6,34 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from omni_rl.core.errors import OmniError, UserError
-from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.core.types import Group, Message, Trajectory, Turn
 from omni_rl.engine.dataset.inspection import inspect_data, render_report
 from omni_rl.engine.dataset.loader import REPLIES_PER_ROW, TokenizedTask
-from omni_rl.engine.dataset.splits import split_dataset
-from omni_rl.engine.options.paths import resolve_paths
 from omni_rl.engine.options.train import TrainOptions
-from omni_rl.engine.plan.readiness import (
-    as_used,
-    has_weights,
-    newest_state,
-    require_media,
-    require_parts_build,
-    require_resumable,
-    sampler_context,
-)
-from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
+from omni_rl.engine.plan.plan import plan_run
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import apply
-from omni_rl.engine.storage.run_folder import read_config, refuse_changes
 
 if TYPE_CHECKING:
     from omni_rl.models.base import Model
 
 
 def check(options: TrainOptions) -> None:
-    options = resolve_paths(options)
-    check_resources(options, runs_later=True)
-    check_installed(options, runs_later=True)
-    require_parts_build(options)
-    folder = options.run.dir
-    assert folder is not None
-    with fixed_commits(read_commits(folder)) as commits, _reader_warnings() as warnings:
-        built = options.data.build()  # a missing or ambiguous file is reported before torch loads
-
-        model = options.model.build()
-        options.algo.check_model(model)
-        # Before the slow pass over the data.
-        estimate = check_memory(options, model, runs_later=True)
-        replies, context = REPLIES_PER_ROW[options.algo.trains_on], sampler_context(options)
-        report = inspect_data(
-            options.data, model, replies, built, context, partial(as_used, options, model)
-        )
-    _print(f"{render_report(report)}\n{estimate}")
+    with _reader_warnings() as warnings:
+        plan = plan_run(options, runs_later=True, strict=False)
+        plan.try_parts()
+        options, model, replies = plan.options, plan.model, REPLIES_PER_ROW[options.algo.trains_on]
+        opened = plan.built, plan.splits
+        report = inspect_data(options.data, model, replies, opened, plan.context, plan.as_used)
+    _print(f"{render_report(report)}\n{plan.estimate}")
     report.require_usable()
-    if not has_weights(model):
+    if not plan.has_weights:
         print("The weights are not fetched yet, and were not checked.")
-    if (state := newest_state(folder)) and (saved := read_config(folder, "algo")):
-        refuse_changes(folder, "a run", saved, options)
-        with fixed_commits(commits):
-            require_resumable(
-                options, state, split_dataset(options.data, built, strict=False), model
-            )
-        _print(f"The run in {folder} resumes after step {state.step}.")
-    else:
-        require_media(options, report.splits, model)
+    if plan.resumes_after:
+        _print(f"The run in {plan.folder} resumes after step {plan.resumes_after}.")
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
     doubts = [*dict.fromkeys(warnings), *report.doubts(options.algo.trains_on)]
     if options.algo.trains_on == "rollouts" and (row := report.train.example):

@@ -8,12 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omni_rl.core.hub import fixed_commits, read_commits, record_commits
+from omni_rl.core.hub import fixed_commits, record_commits
 from omni_rl.engine.commands.export import export_run
-from omni_rl.engine.dataset.splits import open_splits
-from omni_rl.engine.options.paths import resolve_paths
 from omni_rl.engine.options.train import TrainOptions
-from omni_rl.engine.plan.resources import check_installed, check_memory, check_resources
+from omni_rl.engine.plan.plan import plan_run
 from omni_rl.engine.report import write_report
 from omni_rl.engine.storage.checkpoints import Checkpoints
 from omni_rl.engine.storage.run_folder import lock_run_dir, read_config
@@ -27,18 +25,9 @@ log = logging.getLogger(__name__)
 
 def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None) -> Path:
     """Train, or resume, and return the run's folder. `until` may end the run after any step."""
-    # The cheap checks come first, and no weights are fetched until all have passed.
-    options = resolve_paths(options)
-    folder = options.run.dir
-    assert folder is not None
-    check_resources(options)
-    with fixed_commits(read_commits(folder)) as commits:
-        check_installed(options)
-        splits = open_splits(options.data)
-        model = options.model.build()
-        options.algo.other_models()  # so that their commits are recorded too
-    check_memory(options, model)
-    from omni_rl.engine.commands.components import build_trainer  # it imports torch
+    plan = plan_run(options)
+    options, folder, commits = plan.options, plan.folder, plan.commits
+    from omni_rl.engine.plan.components import build_trainer  # it imports torch
 
     with lock_run_dir(folder, options) as run_id, fixed_commits(commits):
         log.info("Run folder: %s", folder)
@@ -46,11 +35,11 @@ def train(options: TrainOptions, until: Callable[[Trainer], bool] | None = None)
             log.info("It keeps the defaults of the release that began it: %s", kept)
         record_commits(folder, commits)
         with ExitStack() as stack:
-            trainer, preflight = build_trainer(options, splits, model, folder, run_id, stack)
+            trainer, preflight = build_trainer(plan, run_id, stack)
             trainer.until = until
             if trainer.checkpointer.finished.unlogged or not trainer.is_over():
                 preflight()
-                if trainer.step == 0 and options.run.eval_at_start and splits.validation:
+                if trainer.step == 0 and options.run.eval_at_start and plan.splits.validation:
                     trainer.logger.start(trainer.validator.run(0))
                 trainer.run()
             else:

@@ -123,13 +123,12 @@ def inspect_data(
     options: DataOptions,
     model: Model,
     replies: int = 0,
-    built: Splits | None = None,
+    opened: tuple[Splits, ScannedSplits] | None = None,
     context: int | None = None,
     with_row_checks: Callable[[Splits], Splits] = lambda splits: splits,
 ) -> DataReport:
     """Decode and render every row. `replies` and `context` are as in `TokenizedSplit`."""
-    built = built or options.build()
-    splits = split_dataset(options, built, strict=False)
+    built, splits = opened or (read := options.build(), split_dataset(options, read, strict=False))
     if not options.scan_rows:  # the same sides as the run's, in which repeated ids are bad rows too
         own = {n: scan_rows(options, rows, False).tasks for n, rows in splits.validation.items()}
         splits = replace(
@@ -142,9 +141,9 @@ def inspect_data(
     may_fork = any(map(is_large_table, sets)) and all(getattr(s, "fingerprint", "") for s in sets)
 
     def inspect(name: str, split: Sequence[Task]) -> SplitReport:
-        read = partial(_inspect, TokenizedSplit(split, model, *limits), tables)
+        reader = partial(_inspect, TokenizedSplit(split, model, *limits), tables)
         whole = SplitReport(0)
-        for chunk, asked in map_chunks(read, len(split), f"Reading {name}", may_fork):
+        for chunk, asked in map_chunks(reader, len(split), f"Reading {name}", may_fork):
             whole.extend(chunk)
             for table, columns in zip(tables, asked, strict=True):
                 table.asked.update(columns)

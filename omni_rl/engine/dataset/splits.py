@@ -38,9 +38,9 @@ class ScannedSplits(Splits):
     notes: Sequence[str] = ()  # what the two sides shared, and what became of it
 
 
-def open_splits(data: DataOptions) -> ScannedSplits:
+def open_splits(data: DataOptions, built: Splits | None = None) -> ScannedSplits:
     """The rows to train and validate on. A bad row raises here, unless `on_bad_row=skip`."""
-    splits = split_dataset(data, data.build(), strict=data.on_bad_row == "error")
+    splits = split_dataset(data, built or data.build(), strict=data.on_bad_row == "error")
     require_training_rows(data, splits)
     for note in splits.notes:
         log.warning("%s", note)

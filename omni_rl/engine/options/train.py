@@ -65,6 +65,13 @@ class TrainOptions(Options):
         return self.data.as_sources(self.reward, self.metric)
 
     @property
+    def local_sampler(self) -> LocalSamplerOptions:
+        """`sampler` as this run builds it. Raises if it cannot serve the learner."""
+        if not isinstance(self.sampler, LocalSamplerOptions):
+            raise ValueError(f"sampler={self.sampler.plugin} is for eval only. Use sampler=torch.")
+        return self.sampler.with_routes() if self.learner.needs_routes else self.sampler
+
+    @property
     def ranking(self) -> dict[str, bool]:
         """What may rank checkpoints, in order of choice, and for each whether higher is better."""
         known = {}
@@ -125,16 +132,13 @@ class TrainOptions(Options):
                 f"loss={loss.plugin} is for {loss.trains_on}, but algo={algo.plugin} trains on "
                 f"{algo.trains_on}. Leave `loss` out to get {algo.default_loss}."
             )
-        if not isinstance(self.sampler, LocalSamplerOptions):
-            raise ValueError(f"sampler={self.sampler.plugin} is for eval only. Use sampler=torch.")
-        if self.learner.needs_routes:
-            if algo.trains_on != "rollouts":
-                raise ValueError(
-                    f"algo={algo.plugin} samples nothing, so learner.router_replay has no experts "
-                    "to replay. Use learner.router_replay=false."
-                )
-            self.sampler.with_routes()  # raises if it cannot report them
-        if algo.samples_ahead and not self.cluster.can_overlap(self.sampler):
+        if self.learner.needs_routes and algo.trains_on != "rollouts":
+            raise ValueError(
+                f"algo={algo.plugin} samples nothing, so learner.router_replay has no experts to "
+                "replay. Use learner.router_replay=false."
+            )
+        sampler = self.local_sampler
+        if algo.samples_ahead and not self.cluster.can_overlap(sampler):
             raise ValueError(
                 "algo.lag=1 samples while it trains, but here the sampler and the learner take "
                 "turns on their devices. Use cluster=ray cluster.colocate=false, or on one device "

@@ -10,7 +10,6 @@ from omni_rl.backend import (
     ACTIVATIONS,
     GATHERED,
     GRADIENTS,
-    LocalSamplerOptions,
     RankedSamplerOptions,
 )
 from omni_rl.core.options import BatchRewardOptions
@@ -28,7 +27,7 @@ Parts = Mapping[str, float]  # bytes, by what they hold
 _TRANSIENT = frozenset({ACTIVATIONS, GATHERED, GRADIENTS})  # a learner has them only in an update
 _DECODING, _TRANSFER = "decoding", "transfer"
 _DATA_DEPENDENT = frozenset({ACTIVATIONS, _DECODING})  # so they refuse no run
-_PROCESS_BYTES = 4e9  # host memory allowed for Python, torch, CUDA's libraries and cached clips
+PROCESS_BYTES = 4e9  # host memory allowed for Python, torch, CUDA's libraries and cached clips
 _PINNED_ROUNDING = 1.5  # vLLM pins each tensor apart, and torch rounds each up to a power of two
 
 
@@ -36,9 +35,8 @@ def workload(options: TrainOptions, model: Model) -> Workload:
     """A step in which every prompt and every reply is as long as the options allow."""
     algo, data, is_paired = options.algo, options.data, options.algo.trains_on == "pairs"
     context = model.context_length
-    assert isinstance(options.sampler, LocalSamplerOptions)
     if algo.trains_on == "rollouts":
-        context = min(context, options.sampler.context_limit or context)
+        context = min(context, options.local_sampler.context_limit or context)
     prompt = min(
         data.max_prompt_tokens, max(context - options.sampler.max_new_tokens, context // 2)
     )
@@ -151,8 +149,7 @@ def _takes_turns(options: TrainOptions) -> bool:
 
 
 def _sampler_parts(options: TrainOptions, size: ModelSize) -> dict[str, float]:
-    sampler, ranks = options.sampler, options.cluster.sampler_ranks
-    assert isinstance(sampler, LocalSamplerOptions)
+    sampler, ranks = options.local_sampler, options.cluster.sampler_ranks
     parts = dict(sampler.memory(size, ranks))
     if isinstance(sampler, TorchSamplerOptions):
         if not _shares_weights(options):
@@ -196,7 +193,7 @@ def _host_parts(
     cluster, is_ranked = options.cluster, isinstance(options.sampler, RankedSamplerOptions)
     local, sleeps = cluster.workers_per_node, _takes_turns(options)
     workers = int(is_ranked) if cluster.plugin == "local" else local * (2 if sleeps else 1)
-    parts = {"processes": (1 + workers) * _PROCESS_BYTES}  # the driver is one
+    parts = {"processes": (1 + workers) * PROCESS_BYTES}  # the driver is one
     if sleeps:
         parts["sleeping learner"] = local * persistent
         rounding = _PINNED_ROUNDING if is_ranked else 1

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from omni_rl.backend import LocalSamplerOptions
 from omni_rl.core.errors import UserError
 from omni_rl.engine.options.paths import resolve_paths
 from omni_rl.engine.options.train import TrainOptions
@@ -96,15 +95,17 @@ def _needs_cluster(options: TrainOptions, model: Model | None) -> bool:
     return size is not None and _on_workstation(options, size)
 
 
+def check_layout(options: TrainOptions, model: Model) -> None:
+    options.learner.check_layout(model, options.cluster.learner_ranks)
+    options.local_sampler.check_layout(model, options.cluster.sampler_ranks)
+
+
 def check_memory(options: TrainOptions, model: Model, runs_later: bool = False) -> str:
     """Check memory, disk and parallel layouts by the model's config. Returns the estimate."""
     from omni_rl.models.dimensions import model_size
 
-    cluster, size = options.cluster, model_size(model)
-    options.learner.check_layout(model, cluster.learner_ranks)
-    assert isinstance(options.sampler, LocalSamplerOptions)
-    sampler = options.sampler.with_routes() if options.learner.needs_routes else options.sampler
-    sampler.check_layout(model, cluster.sampler_ranks)
+    check_layout(options, model)
+    size = model_size(model)
     if elsewhere := _why_unchecked(options, size, runs_later):
         on_gpu = options.model.device != "cpu"
     else:
@@ -122,10 +123,13 @@ def check_memory(options: TrainOptions, model: Model, runs_later: bool = False) 
     return "\n".join(filter(None, [*_describe(options, estimate, on_gpu), elsewhere]))
 
 
-def host_memory_bytes(options: TrainOptions, model: Model) -> int:
+def host_memory_bytes(options: TrainOptions, model: Model | ModelSize) -> int:
     """The host memory of one node, with its processes' own, and without a margin."""
     on_gpu = options.model.device != "cpu"
-    estimate = Estimate.of_model(options, model, on_gpu)
+    if isinstance(model, ModelSize):
+        estimate = Estimate.of(options, model, on_gpu)
+    else:
+        estimate = Estimate.of_model(options, model, on_gpu)
     on_cpu = 0 if on_gpu else options.cluster.workers_per_node * estimate.peak
     return round(sum(estimate.host.values()) + on_cpu)
 

@@ -124,6 +124,13 @@ class Checkpoints:
         folder = self.folder(progress.step)
         _write_state(folder, {**_read_state(folder), "progress": asdict(progress)})
 
+    def newest_intact(self) -> CheckpointState | None:
+        """Of a run that may be live, so that nothing is tidied."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedCheckpointError):
+                return verified(self.folder(step))
+        return None
+
     def latest(self) -> CheckpointState | None:
         """The newest intact checkpoint. Damaged newer ones are set aside, never deleted."""
         for leftover in self._root.glob(".step_*"):  # of a save or a removal that was killed

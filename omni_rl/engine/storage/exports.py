@@ -8,8 +8,20 @@ from pathlib import Path
 
 from omni_rl.core.errors import UserError
 from omni_rl.core.files import finish_replacing
+from omni_rl.engine.storage.checkpoints import Checkpoints, is_checkpoint
 from omni_rl.engine.storage.run_folder import read_config
 from omni_rl.models.options import EXPORT_MARKER, read_marker
+
+
+def trained_model(path: str | None) -> Path | None:
+    """A checkpoint itself, or a run's newest checkpoint or export. None for any other path."""
+    if not path or not read_config(run := Path(path).expanduser(), "algo"):
+        return Path(path) if path and is_checkpoint(path) else None
+    if not (steps := Checkpoints(run).steps()) and not (run / "model").is_dir():
+        raise UserError(f"The run in {run} has no checkpoint yet.")
+    # The export is quicker to open, unless the run has gone on since.
+    is_current = not steps or read_marker(run / "model").get("step") == steps[-1]
+    return run / "model" if is_current else Checkpoints(run).folder(steps[-1])
 
 
 def added_files(to: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from omni_rl.algos.options import AlgoOptions
 from omni_rl.core.errors import UserError
 from omni_rl.core.objective import Needs
 from omni_rl.core.options import OptimOptions
@@ -28,13 +29,17 @@ def learning_rate(optim: OptimOptions, step: int, last_step: int) -> float:
     return optim.min_lr + (optim.lr - optim.min_lr) * left
 
 
-def require_providers(needs: Needs, others: Sequence[ColumnProvider]) -> None:
+def needed_columns(algo: AlgoOptions, loss: Loss, others: Sequence[ColumnProvider]) -> Needs:
+    """The columns that a step computes. One that nothing provides is refused."""
+    # With one update a step, the old policy is the one being trained, and needs no pass.
+    needs = algo.needs | (loss.needs - {"old"} if algo.updates_per_step == 1 else loss.needs)
     known = {"old", "reference", "entropy", *(provider.name for provider in others)}
     if missing := sorted(needs - known):
         raise UserError(
             f"The loss or the algorithm needs the column {missing[0]}, and this run can compute "
             f"only {', '.join(sorted(known))}. Choose the algorithm that provides it."
         )
+    return needs
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -65,6 +66,7 @@ def test_eval_asks_again_what_has_changed(tiny, base, data, monkeypatch, change,
     if where == "adapter":
         more = ("algo=sft", "learner.lora.rank=1", "run.steps=1", f"model.path={base}")
         train(tiny("qwen2_5_omni"), "run", *more)
+        Path("run/adapter/omni_rl_export.json").unlink()  # with it, another base is refused
     calls, chat = [], TokenChat.chat
     monkeypatch.setattr(TokenChat, "chat", lambda *given: calls.append(1) or chat(*given))
     given = [f"model.path={path}", *data, "sampler.max_new_tokens=2", "eval.silent=false"]

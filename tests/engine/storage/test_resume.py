@@ -188,7 +188,7 @@ def test_any_error_keeps_the_last_finished_step(
 
     with monkeypatch.context() as patch, pytest.raises(type(error)):
         patch.setattr(owner, name, failing)
-        omni_rl.train(words(model, tmp_path, *LONG))
+        omni_rl.train(words(model, tmp_path, *LONG, "run.keep_best=0"))  # or step 3 is the best
     assert Checkpoints(tmp_path).steps() == saved
     assert_same_run(train(model, tmp_path, *LONG), unbroken)
 

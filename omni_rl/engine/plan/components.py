@@ -1,4 +1,4 @@
-"""Building a `Trainer` from a run's options."""
+"""Building a `Trainer` from a run's plan."""
 
 from __future__ import annotations
 
@@ -6,64 +6,35 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
-from omni_rl.backend import LearnerSetup, LocalSamplerOptions, sampling_params
+from omni_rl.backend import LearnerSetup, sampling_params
 from omni_rl.core.protocols import RunInfo
 from omni_rl.engine.dataset.loader import TaskLoader
-from omni_rl.engine.dataset.splits import ScannedSplits
 from omni_rl.engine.evaluate.leakage import record_trained_rows
 from omni_rl.engine.evaluate.scorer import MetricScorer
-from omni_rl.engine.options.train import TrainOptions
-from omni_rl.engine.plan.readiness import (
-    needed_columns,
-    require_first_rows_fit,
-    require_media,
-    require_resumable,
-    run_inputs,
-    tokenized,
-)
+from omni_rl.engine.plan.plan import RunPlan
 from omni_rl.engine.report.progress import ProgressBar, TrainingDisplay
 from omni_rl.engine.rollout.episodes import EpisodeRunner, TokenChat
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.engine.storage.checkpoints import Checkpoints, CheckpointState
-from omni_rl.engine.storage.inputs import open_base
 from omni_rl.engine.storage.run_logger import RunLogger
 from omni_rl.engine.train.checkpointer import Checkpointer
 from omni_rl.engine.train.loop import Trainer
 from omni_rl.engine.train.preflight import default_tolerance, preflight
 from omni_rl.engine.train.sources import BatchSource, LaggedSource, Rollouts, RolloutSource
-from omni_rl.engine.train.updates import Updater
+from omni_rl.engine.train.updates import Updater, needed_columns
 from omni_rl.engine.train.validator import Validator
-from omni_rl.models.base import Model
 
 
 def build_trainer(
-    options: TrainOptions,
-    splits: ScannedSplits,
-    model: Model,
-    folder: Path,
-    run_id: str,
-    stack: ExitStack,
+    plan: RunPlan, run_id: str, stack: ExitStack
 ) -> tuple[Trainer, Callable[[], None]]:
-    """The trainer, at the newest checkpoint in `folder`, and its preflight. `stack` closes them."""
-    run, sampler, data = options.run, options.sampler, options.data
-    state = Checkpoints(folder).latest() or CheckpointState()
-
-    # Whatever can be refused is built before the weights are loaded.
-    if state.step:
-        require_resumable(options, state, splits, model)
-        model = open_base(options.model, state, model)
-    else:
-        require_media(options, splits, model)
-    rows, sets = tokenized(options, splits, model)
-    loader = TaskLoader(rows, run.seed, splits.shares)
-    stack.callback(loader.close)
-    options.algo.check_model(model)
+    """The trainer, at the run's newest checkpoint, and its preflight. `stack` closes them."""
+    options, splits, folder = plan.options, plan.splits, plan.folder
+    run, sampler, data = options.run, options.local_sampler, options.data
     algo, loss = options.algo.build(), options.loss.build(options.algo.kl_in_loss)
-    needs = needed_columns(options, loss, providers := algo.column_providers())
-    require_first_rows_fit(options, splits, model)
+    needs = needed_columns(options.algo, loss, providers := algo.column_providers())
     loop = stack.enter_context(EventLoop())
     rewards = stack.enter_context(RewardScorer(loop, options.model.device))
     rewards.choose(options.reward, {name: each.reward for name, each in options.sources.items()})
@@ -73,15 +44,16 @@ def build_trainer(
         scorers[name] = MetricScorer(chosen, each.data, rewards, with_accuracy=not name)
     env = options.env.build()
     stack.callback(lambda: loop.run(env.close()))
-    model.files  # noqa: B018 (fetches the weights, or refuses a folder without them)
 
-    inputs = run_inputs(options, splits, model)
-    assert isinstance(sampler, LocalSamplerOptions)
+    # Whatever can be refused was built before the weights are fetched and loaded.
+    plan.model.files  # noqa: B018
+    state = Checkpoints(folder).latest() or CheckpointState()
+    plan = plan.resuming(state) if state.step else plan  # the plan may have lacked the weights
+    model, inputs, (rows, sets) = plan.model, plan.inputs(), plan.tokenized()
+    stack.callback((loader := TaskLoader(rows, run.seed, splits.shares)).close)
     setup = LearnerSetup(
         model, options.optim, "reference" in needs, run.seed, options.algo.samples_ahead
     )
-    if options.learner.needs_routes:
-        sampler = sampler.with_routes()
     workers = options.cluster.build(options.learner, sampler, setup)
     stack.callback(workers.close)
     updater = Updater(workers.learner, algo, loss, providers)
