@@ -26,6 +26,11 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} cannot be read as JSON: {error}") from None
 
 
+def read_optional(path: Path) -> dict[str, Any]:
+    """A JSON file that a folder may lack."""
+    return read_json(path) if path.is_file() else {}
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

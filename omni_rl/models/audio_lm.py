@@ -38,7 +38,7 @@ _PREFIXES = {
 class AudioLM(Model):
     """The defaults fit a Whisper-like tower, which hears a clip in padded windows of 30 s.
 
-    A family gives `network_class`, and overrides what differs.
+    A family overrides what differs.
     """
 
     backends: frozenset[str] | None = frozenset({"torch"})
@@ -56,11 +56,7 @@ class AudioLM(Model):
         for config in (self.config, self.text_config):
             require_plain_decoder(options, config)
         tower = self.config.audio_config
-        if self.extractor.feature_size != tower.num_mel_bins:
-            raise UserError(
-                f"The preprocessor in {folder} makes {self.extractor.feature_size} mel bins, and "
-                f"the model takes {tower.num_mel_bins}. Copy the base model's processor files."
-            )
+        require_mel_bins(self.extractor, tower, folder)
         # Activation checkpointing puts a layer in training mode, which would start these dropouts.
         tower.dropout = tower.activation_dropout = 0.0
         self.placeholders = {"audio": self.config.audio_token_id}
@@ -68,6 +64,11 @@ class AudioLM(Model):
         self.banned_ids = tuple(sorted([self.config.audio_token_id, *markers]))
 
     # What a family may override.
+
+    @property
+    def network_class(self) -> Any:
+        stem = type(self.config).__name__.removesuffix("Config")
+        return getattr(transformers, f"{stem}ForConditionalGeneration")
 
     @cached_property
     def extractor(self) -> Any:
@@ -217,6 +218,24 @@ class AudioLM(Model):
             own: next((p for p in stored if any(n.startswith(p) for n in self._fetched)), own)
             for own, stored in _PREFIXES.items()
         }
+
+
+def load_extractor(folder: Path) -> Any:
+    """Whisper's mel features, which most families take."""
+    try:
+        return transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    except OSError:
+        raise UserError(
+            f"{folder} lacks a readable preprocessor_config.json. Copy the base model's."
+        ) from None
+
+
+def require_mel_bins(extractor: Any, tower_config: Any, folder: Path) -> None:
+    if extractor.feature_size != tower_config.num_mel_bins:
+        raise UserError(
+            f"The preprocessor in {folder} makes {extractor.feature_size} mel bins, and the model "
+            f"takes {tower_config.num_mel_bins}. Copy the base model's processor files."
+        )
 
 
 def _with_prefix(name: str, prefixes: Mapping[str, str]) -> str:

@@ -19,14 +19,13 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.core.files import read_json
+from omni_rl.core.files import read_optional
 from omni_rl.core.hub import locate
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media, MediaSpan, Message, Prompt, Waveform
 from omni_rl.media.pictures import Pixels
-from omni_rl.models.chat import ChatFormat
+from omni_rl.models.chat import GENERATION_CONFIG, SAMPLING_KEYS, ChatFormat, PromptFormat
 from omni_rl.models.forward.attention import ATTENTION_NAME
 from omni_rl.models.options import ModelOptions, read_marker
-from omni_rl.models.prompt_format import GENERATION_CONFIG, SAMPLING_KEYS, PromptFormat
 from omni_rl.models.weights.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
@@ -136,11 +135,6 @@ class Model(ABC):
     def network_config(self) -> Any:
         return self.config
 
-    @property
-    def tower_config(self) -> Any:
-        """That of an audio tower whose output takes the place of tokens, or None."""
-        return getattr(self.network_config, "audio_config", None)
-
     def audio_tokens(self, samples: int) -> int:
         """What a clip adds to a prompt. By default, at the rate of a one-second clip."""
         if "audio" not in self.placeholders or self.encoder_frames:
@@ -175,8 +169,7 @@ class Model(ABC):
 
     def export_configs(self) -> Mapping[str, Mapping[str, Any]]:
         """JSON files, by name, that an export holds in place of the base model's."""
-        file = self.folder / GENERATION_CONFIG
-        saved = read_json(file) if file.is_file() else {}
+        saved = read_optional(self.folder / GENERATION_CONFIG)
         greedy = {key: value for key, value in saved.items() if key not in SAMPLING_KEYS}
         return {} if greedy == saved else {GENERATION_CONFIG: greedy}
 
@@ -249,6 +242,11 @@ class Model(ABC):
         self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
     ) -> Prompt:
         """The prompt for the next reply. Earlier replies keep the ids that were sampled."""
+        if not self.chat.is_chat and any(message.role == "assistant" for message in messages):
+            raise BadRowError(
+                f"it has an earlier assistant turn, and this model ({self.config.model_type}) "
+                "gives one reply to one clip."
+            )
         clips = sum(media.kind == "audio" for message in messages for media in message.media)
         if self.max_clips is not None and clips > self.max_clips:
             raise BadRowError(
@@ -313,8 +311,7 @@ class Model(ABC):
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        file = self.folder / GENERATION_CONFIG
-        listed = read_json(file).get("eos_token_id") if file.is_file() else None
+        listed = read_optional(self.folder / GENERATION_CONFIG).get("eos_token_id")
         ids = [self.chat.end_of_turn, self.chat.tokenizer.eos_token_id]
         ids += listed if isinstance(listed, list) else [listed]
         return tuple(sorted({id for id in ids if id is not None}))

@@ -1,4 +1,4 @@
-"""Messages to token ids, through the model's own chat template."""
+"""Messages to token ids, and ids to text. By default, through the model's own chat template."""
 
 from __future__ import annotations
 
@@ -8,22 +8,64 @@ import secrets
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Message
-from omni_rl.models.prompt_format import load_tokenizer
 
+GENERATION_CONFIG = "generation_config.json"
+# Validation is greedy, so an export has none of these keys of that file.
+SAMPLING_KEYS = {"do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams"}
+SAMPLING_KEYS |= {"repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"}
 # Random markers that no user text can contain. Both are removed before tokenizing.
 _BREAK = secrets.token_hex(8)  # breaks up special tokens in user text, so they stay text
 _REPLY = secrets.token_hex(8)  # stands for a reply whose ids are already known
 
 
-class ChatFormat:
+class PromptFormat(Protocol):
+    """Messages that the model cannot take raise `BadRowError`."""
+
+    tokenizer: Any  # transformers' own
+    end_of_turn: int  # the token that ends a reply
+    is_chat: bool  # false if a prompt is always one clip, with one reply
+
+    def prompt_ids(
+        self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The prompt for the next reply, with one placeholder per clip.
+
+        `settings` are the chat template's variables, such as `tools` and `enable_thinking`.
+        """
+
+    def ids_after(
+        self, messages: Sequence[Message], reply: int, settings: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """What follows the text of `messages[reply]`, starting with its end-of-turn token."""
+        raise TypeError("Only a format that `is_chat` has anything after a reply.")
+
+    def reply_ids(self, text: str) -> tuple[int, ...]:
+        """Tokenize a reference reply and append end-of-turn. Text never becomes a special token."""
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The text of `ids`, with the special tokens only if `special` is set."""
+
+
+def load_tokenizer(folder: Path, config: Any) -> Any:
+    try:
+        # Where mistral-common is installed it would be chosen, and it renders no template.
+        return AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"The tokenizer in {folder} does not load: {error}") from None
+
+
+class ChatFormat(PromptFormat):
     """A tokenizer and a template. Only the template can produce special tokens."""
 
     is_chat = True
@@ -48,16 +90,11 @@ class ChatFormat:
     def prompt_ids(
         self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The conversation up to the next reply, with one placeholder per clip.
-
-        `settings` are the template's variables, such as `tools` and `enable_thinking`.
-        """
         return self._encode(self._render(messages, settings))
 
     def ids_after(
         self, messages: Sequence[Message], reply: int, settings: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """What follows the text of `messages[reply]`, starting with its end-of-turn token."""
         marked = [*messages[:reply], Message("assistant", (_REPLY,)), *messages[reply + 1 :]]
         _, found, rest = self._render(marked, settings).partition(_REPLY)
         if not found:

@@ -121,7 +121,8 @@ def _decoder_widths(model: Model, linears: int) -> DecoderWidths:
 
 
 def _audio_widths(model: Model, linears: int) -> AudioWidths:
-    if (config := model.tower_config) is None:
+    # Only a tower whose output takes the place of tokens has a config of its own.
+    if (config := getattr(model.network_config, "audio_config", None)) is None:
         return AudioWidths(linears=linears)
     width = getattr(config, "d_model", 0) or config.hidden_size
     mlp = getattr(config, "encoder_ffn_dim", 0) or config.intermediate_size

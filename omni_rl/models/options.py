@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import cache_folder, read_json
+from omni_rl.core.files import cache_folder, read_json, read_optional
 from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.hub import locate
 from omni_rl.core.options import PluginOptions
@@ -143,7 +143,7 @@ class WhisperOptions(ModelOptions):
         return self.model_copy(update={"window_seconds": None})
 
     def build(self) -> Model:
-        return _open_as("whisper", self)
+        return open_model(self, model_folder(self), "whisper")
 
 
 class Qwen2AudioOptions(ModelOptions):
@@ -153,7 +153,7 @@ class Qwen2AudioOptions(ModelOptions):
     """A Hub id or a folder."""
 
     def build(self) -> Model:
-        return _open_as("qwen2_audio", self)
+        return open_model(self, model_folder(self), "qwen2_audio")
 
 
 class TinyOmniOptions(ModelOptions):
@@ -182,9 +182,17 @@ class TinyOmniMoeOptions(TinyOmniOptions):
     model_type = "qwen3_omni_moe"
 
 
-def open_model(options: ModelOptions, folder: Path) -> Model:
+def open_model(options: ModelOptions, folder: Path, wanted: str | None = None) -> Model:
     """The family that the folder's config.json names, or else a plain causal LM."""
-    model_type = _model_type(options, folder)
+    if not (folder / "config.json").is_file():
+        hint = "A run's model is in RUN/model; `export` makes one from a checkpoint."
+        raise UserError(f"model.path={options.path} has no config.json. {hint}")
+    model_type = str(read_json(folder / "config.json").get("model_type", ""))
+    if wanted not in (None, model_type):
+        raise UserError(
+            f"model={wanted}, but model.path={options.path} is a {model_type} model. "
+            "Use model=auto."
+        )
 
     from omni_rl.models.base import Model
     from omni_rl.models.families.causal_lm import CausalLM
@@ -209,26 +217,9 @@ def model_folder(options: ModelOptions) -> Path:
 
 def read_marker(folder: Path) -> Mapping[str, Any]:
     """Empty unless `folder` is an export."""
-    return read_json(folder / EXPORT_MARKER) if (folder / EXPORT_MARKER).is_file() else {}
+    return read_optional(folder / EXPORT_MARKER)
 
 
 def settings_fingerprint(folder: Path) -> str:
     """Of all that decides a model's prompts and replies, but for its weights."""
     return fingerprint({file.name: file for each in _SETTINGS for file in folder.glob(each)})
-
-
-def _open_as(wanted: str, options: ModelOptions) -> Model:
-    folder = model_folder(options)
-    if (model_type := _model_type(options, folder)) != wanted:
-        raise UserError(
-            f"model={wanted}, but model.path={options.path} is a {model_type} model. "
-            "Use model=auto."
-        )
-    return open_model(options, folder)
-
-
-def _model_type(options: ModelOptions, folder: Path) -> str:
-    if not (folder / "config.json").is_file():
-        hint = "A run's model is in RUN/model; `export` makes one from a checkpoint."
-        raise UserError(f"model.path={options.path} has no config.json. {hint}")
-    return str(read_json(folder / "config.json").get("model_type", ""))

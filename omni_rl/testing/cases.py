@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +17,10 @@ from omni_rl.models.base import Model
 from omni_rl.models.families.tiny import build_tiny
 from omni_rl.models.options import AutoModelOptions, WhisperOptions
 from omni_rl.models.weights.tensor_files import write_shard
-from omni_rl.testing.tiny_audio_lm import build_audio_lm
-from omni_rl.testing.tiny_whisper import build_whisper
+from omni_rl.testing.tiny_models import build_audio_lm, build_whisper
 
 FAMILIES = ("qwen2_5_omni", "qwen3_omni_moe")
 AUDIO_LMS = ("qwen2_audio", "qwen3_asr", "audioflamingo3", "glmasr", "voxtral")
-_OTHERS: dict[str, Any] = {
-    "whisper": ("whisper", WhisperOptions, build_whisper),
-    **{name: ("auto", AutoModelOptions, partial(build_audio_lm, name)) for name in AUDIO_LMS},
-}
 
 
 def sensitive_model(family: str, folder: Path, **options: Any) -> Model:
@@ -34,14 +28,14 @@ def sensitive_model(family: str, folder: Path, **options: Any) -> Model:
 
     `family` is one of `FAMILIES` or `AUDIO_LMS`, or `whisper`.
     """
-    plugin, options_class, build = _OTHERS.get(
-        family, ("auto", AutoModelOptions, partial(build_tiny, family))
-    )
     if not (folder / "config.json").is_file():
-        build(folder)
+        if family == "whisper":
+            build_whisper(folder)
+        else:
+            (build_audio_lm if family in AUDIO_LMS else build_tiny)(family, folder)
         randomise(folder)
-    settings = {"plugin": plugin, "path": str(folder), "dtype": "float32", **options}
-    return options_class(**settings).build()
+    kind, plugin = (WhisperOptions, family) if family == "whisper" else (AutoModelOptions, "auto")
+    return kind(**{"plugin": plugin, "path": str(folder), "dtype": "float32", **options}).build()
 
 
 def randomise(folder: Path) -> None:
@@ -55,10 +49,8 @@ def randomise(folder: Path) -> None:
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.ndim:
                 noise = torch.randn(tensor.shape, generator=generator).to(tensor.dtype)
-                is_matrix = tensor.ndim > 1
-                tensors[name] = (
-                    noise * tensor[0].numel() ** -0.5 if is_matrix else tensor + noise / 5
-                )
+                scale = tensor[0].numel() ** -0.5
+                tensors[name] = noise * scale if tensor.ndim > 1 else tensor + noise / 5
         write_shard(path, tensors)
 
 

@@ -49,11 +49,7 @@ class Stock:
         self._folder = model.folder
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        chat = [{"role": message.role, "content": _content(message)} for message in messages]
-        with quiet_transformers():
-            text = self.processor.apply_chat_template(
-                chat, add_generation_prompt=True, tokenize=False
-            )
+        text = self._apply_template(messages, tokenize=False)
         media = [item for message in messages for item in message.media]
         return list(self._process(text, media)["input_ids"][0].tolist())
 
@@ -87,6 +83,20 @@ class Stock:
         found = torch.autograd.grad(loss, [parameters[n] for n in names], materialize_grads=True)
         gradients.update(zip(names, found, strict=True))
         return dict(self._named(gradients.items()))
+
+    def _apply_template(self, messages: Sequence[Message], **settings: Any) -> Any:
+        chat = []
+        for each in messages:
+            parts = [
+                {"type": "text", "text": part} if isinstance(part, str) else self._media_part(part)
+                for part in each.parts
+            ]
+            chat.append({"role": each.role, "content": parts if each.media else each.text})
+        with quiet_transformers():
+            return self.processor.apply_chat_template(chat, add_generation_prompt=True, **settings)
+
+    def _media_part(self, media: Media) -> dict[str, Any]:
+        return {"type": media.kind}
 
     def _logits(self, ids: Tensor, media: Sequence[Media]) -> Tensor:
         inputs = self._media_inputs(media)
@@ -217,15 +227,9 @@ class StockAudioLM(Stock):
 
     def inputs(self, messages: Sequence[Message]) -> dict[str, Tensor]:
         """The arguments of the forward pass, from the processor alone."""
-        chat = [{"role": each.role, "content": self._content(each)} for each in messages]
-        with quiet_transformers():
-            inputs = self.processor.apply_chat_template(
-                chat,
-                add_generation_prompt=True,
-                tokenize=True,
-                return_dict=True,
-                return_tensors="pt",
-            )
+        inputs = self._apply_template(
+            messages, tokenize=True, return_dict=True, return_tensors="pt"
+        )
         return dict(inputs)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
@@ -234,15 +238,7 @@ class StockAudioLM(Stock):
     def is_in(self, part: str, name: str) -> bool:
         return super().is_in(part, name) or (part == "audio" and "projector." in name)
 
-    def _content(self, message: Message) -> Any:
-        if not message.media:
-            return message.text
-        return [
-            {"type": "text", "text": part} if isinstance(part, str) else self._clip(part)
-            for part in message.parts
-        ]
-
-    def _clip(self, media: Media) -> dict[str, Any]:
+    def _media_part(self, media: Media) -> dict[str, Any]:
         return {"type": "audio", "audio": load_audio(media)}
 
     def _named(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -266,7 +262,7 @@ class StockQwen3Asr(StockAudioLM):
 
 
 class StockVoxtral(StockAudioLM):
-    def _clip(self, media: Media) -> dict[str, Any]:
+    def _media_part(self, media: Media) -> dict[str, Any]:
         file = io.BytesIO()
         soundfile.write(file, load_audio(media), SAMPLE_RATE, "FLOAT", format="WAV")
         return {"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}
@@ -286,12 +282,3 @@ def stock_of(model: Model) -> Stock:
 def _unwrapped(name: str) -> str:
     """Without the outer modules, whose names differ between memory and files."""
     return re.sub(r"^(model\.|language_model\.)+", "", name)
-
-
-def _content(message: Message) -> str | list[dict[str, str]]:
-    if not message.media:
-        return message.text
-    return [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-        for part in message.parts
-    ]

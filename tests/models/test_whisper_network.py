@@ -18,7 +18,7 @@ from omni_rl.samplers.options import TorchSamplerOptions
 from omni_rl.testing import LearnerContract, SamplerContract, examples_of, stock_of
 from omni_rl.testing.cases import ask, clip, randomise
 from omni_rl.testing.learner import ProbeLoss, weights_of
-from omni_rl.testing.tiny_whisper import build_whisper
+from omni_rl.testing.tiny_models import build_whisper
 from tests.support import learner_checks as checks
 from tests.support.sampling import sample
 

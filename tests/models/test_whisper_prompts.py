@@ -10,7 +10,7 @@ from omni_rl import BadRowError, Message, Prompt, Turn, UserError
 from omni_rl.models.options import AutoModelOptions, WhisperOptions
 from omni_rl.testing import stock_of
 from omni_rl.testing.cases import ask, clip, image
-from omni_rl.testing.tiny_whisper import build_whisper
+from omni_rl.testing.tiny_models import build_whisper
 
 CLIP = clip(0.5)
 

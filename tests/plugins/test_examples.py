@@ -11,7 +11,7 @@ from omni_rl.config import compose
 from omni_rl.media.audio import load_audio, wav_bytes
 from omni_rl.models.weights.tensor_files import TensorFiles
 from omni_rl.testing import LossContract, cases
-from omni_rl.testing.tiny_audio_lm import build_audio_lm
+from omni_rl.testing.tiny_models import build_audio_lm
 from tests.support.audio_lms import in_hub_layout, largest_gap, open_folder, rewritten
 from tests.support.packages import install_examples
 from tests.support.runs import lines, train

@@ -18,7 +18,7 @@ import yaml
 
 import omni_rl
 from omni_rl.models.weights.tensor_files import TensorFiles
-from omni_rl.testing.tiny_whisper import build_whisper
+from omni_rl.testing.tiny_models import build_whisper
 
 # A clip is known by its path. Under the layout of the Hub's cache, that holds in any folder.
 DATA = f"datasets--stored--clips/snapshots/{'0' * 40}"

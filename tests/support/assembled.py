@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from omni_rl.models.base import quiet_transformers
-from omni_rl.models.families.tiny_configs import qwen25_omni_config
+from omni_rl.models.families.tiny import qwen25_omni_config
 
 WHISPER = "openai/whisper-tiny"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

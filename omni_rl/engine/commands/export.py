@@ -122,7 +122,11 @@ class Trained:
         if is_own_export(to):
             replace_link(lasting_name(to), to)
         amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-        kind = f"Adapter: {to} ({amount})" if adapter else f"Model: {to} ({amount} of {precision})"
+        kind = (
+            f"Adapter: {to} ({amount})"
+            if adapter
+            else f"Model: {to} ({amount} of {precision.name})"
+        )
         log.log(logging.DEBUG if to.parent.name.startswith(_TEMPORARY) else logging.INFO, kind)
 
     def _gap(self, folder: Path, tolerance: float) -> float | None:

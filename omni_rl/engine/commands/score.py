@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError
-from omni_rl.core.files import read_json
+from omni_rl.core.files import read_json, read_optional
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import Task
 from omni_rl.data.tables.json_cells import parse_cell
@@ -23,7 +23,7 @@ from omni_rl.engine.evaluate.scorecard import Scorecard, accuracy_rules
 from omni_rl.engine.evaluate.scorer import BATCH_ROWS, CONTROLS, HEARD, Asked, MetricScorer, Replies
 from omni_rl.engine.evaluate.selection import select_rows
 from omni_rl.engine.options.evaluate import ScoreOptions
-from omni_rl.engine.report.folders import LEFT_OUT, read_optional
+from omni_rl.engine.report.folders import LEFT_OUT
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import yaml
 
 from omni_rl.core.errors import UserError
-from omni_rl.core.files import read_json
+from omni_rl.core.files import read_json, read_optional
 from omni_rl.engine.upgrade import upgraded_evaluation
 
 Curve: TypeAlias = Mapping[int, float]  # by step, in order
@@ -103,11 +103,6 @@ def read_folders(given: Sequence[Path]) -> list[Training | Evaluation]:
     # The shortest names that tell them apart.
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     return [_read(str(folder.relative_to(shared)), folder) for folder in folders]
-
-
-def read_optional(path: Path) -> Mapping[str, Any]:
-    """A JSON file that a folder may lack."""
-    return read_json(path) if path.is_file() else {}
 
 
 def read_lines(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from omni_rl.core.files import read_optional
 from omni_rl.data.provenance import named_recording, named_speaker
-from omni_rl.engine.report.folders import Evaluation, read_optional
+from omni_rl.engine.report.folders import Evaluation
 from omni_rl.scoring.clusters import Clustering, Voice
 from omni_rl.scoring.statistics import Interval, difference_interval, paired_difference, ratio
 

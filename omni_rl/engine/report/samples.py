@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omni_rl.core.files import read_optional
 from omni_rl.core.types import MAX_CLIP_SECONDS
-from omni_rl.engine.report.folders import Evaluation, Training, read_lines, read_optional
+from omni_rl.engine.report.folders import Evaluation, Training, read_lines
 from omni_rl.scoring.formats import show_score
 
 MAX_QUESTIONS = 8  # per run

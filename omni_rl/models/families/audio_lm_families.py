@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from transformers.masking_utils import create_bidirectional_mask
 
-from omni_rl.core.errors import UserError
-from omni_rl.core.types import SAMPLE_RATE, Floats
-from omni_rl.models.audio_lm import AudioLM
-from omni_rl.models.chat import ChatFormat
-from omni_rl.models.families.qwen3_asr_format import Qwen3AsrFormat
+from omni_rl.core.errors import BadRowError, did_you_mean
+from omni_rl.core.types import SAMPLE_RATE, Floats, Message
+from omni_rl.models.audio_lm import AudioLM, load_extractor
+from omni_rl.models.chat import ChatFormat, load_tokenizer
 from omni_rl.models.forward.fused import batch_windows
-from omni_rl.models.prompt_format import load_tokenizer
+
+log = logging.getLogger(__name__)
 
 _WITH_VLLM = frozenset({"torch", "vllm"})
 
@@ -53,10 +55,6 @@ class AudioFlamingo3(AudioLM):
     backends = _WITH_VLLM
     max_clips = 1
 
-    @property
-    def network_class(self) -> Any:
-        return transformers.AudioFlamingo3ForConditionalGeneration
-
 
 class GlmAsr(AudioLM):
     backends = _WITH_VLLM
@@ -64,18 +62,10 @@ class GlmAsr(AudioLM):
     max_clips = 1
     frames_per_token = 4
 
-    @property
-    def network_class(self) -> Any:
-        return transformers.GlmAsrForConditionalGeneration
-
 
 class Qwen2Audio(AudioLM):
     backends = _WITH_VLLM
     markers = ("<|audio_bos|>", "<|audio_eos|>")
-
-    @property
-    def network_class(self) -> Any:
-        return transformers.Qwen2AudioForConditionalGeneration
 
     def audio_features(self, module: Any, mel: Tensor, mask: Tensor, ids: Tensor) -> Tensor:
         # This class has no `get_audio_features`.
@@ -92,10 +82,6 @@ class Qwen3Asr(AudioLM):
     markers = ("<|audio_start|>", "<|audio_end|>")
     max_clips = 1
     max_seconds = math.inf
-
-    @property
-    def network_class(self) -> Any:
-        return transformers.Qwen3ASRForConditionalGeneration
 
     def prompt_format(self) -> ChatFormat:
         tokenizer = self.marked(self.processor.tokenizer)
@@ -133,20 +119,11 @@ class Voxtral(AudioLM):
     frames_per_token = 4
     max_seconds = math.inf
 
-    @property
-    def network_class(self) -> Any:
-        return transformers.VoxtralForConditionalGeneration
-
     # The stock processor needs mistral-common, and its two parts do not.
 
     @cached_property
     def extractor(self) -> Any:
-        try:
-            return transformers.WhisperFeatureExtractor.from_pretrained(self.folder)
-        except OSError:
-            raise UserError(
-                f"{self.folder} lacks a readable preprocessor_config.json. Copy the base model's."
-            ) from None
+        return load_extractor(self.folder)
 
     def prompt_format(self) -> ChatFormat:
         tokenizer = self.marked(load_tokenizer(self.folder, self.config))
@@ -168,3 +145,41 @@ class Voxtral(AudioLM):
 
     def audio_features(self, module: Any, mel: Tensor, mask: Tensor, ids: Tensor) -> Tensor:
         return module.model.get_audio_features(mel).pooler_output
+
+
+class Qwen3AsrFormat(ChatFormat):
+    """The prompt ends by naming the language, so a reply is the transcript, as rewards expect.
+
+    The template keeps a system message, as context, and leaves out the user's text.
+    """
+
+    is_chat = False
+
+    def prompt_ids(
+        self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        if not any(message.media for message in messages):
+            raise BadRowError("it has no clip, and Qwen3-ASR takes exactly one.")
+        given = (settings or {}).get("language")
+        language = _language_name(str(given)) if given else self._default_language
+        return super().prompt_ids(messages) + self._encode(f"language {language}<asr_text>")
+
+    def _find_end_of_turn(self) -> int:
+        return self._special_ids["<|im_end|>"]
+
+    @cached_property
+    def _default_language(self) -> str:
+        log.info("Rows that name no language are taken as English. data.language changes that.")
+        return "English"
+
+
+def _language_name(given: str) -> str:
+    """The model's name for a language that is spelled like de, DE, de-AT, de_AT or german."""
+    from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_NAME
+
+    names = {name.lower(): name for name in LANGUAGE_CODE_TO_NAME.values()} | LANGUAGE_CODE_TO_NAME
+    stem = re.split("[-_]", given.strip().lower())[0]
+    if stem not in names:
+        hint = did_you_mean(stem, names)
+        raise BadRowError(f"its language {given} is not one of this model's languages. {hint}")
+    return str(names[stem])

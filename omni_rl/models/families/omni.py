@@ -17,6 +17,7 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import SAMPLE_RATE, Floats, Media
 from omni_rl.media.audio import load_audio
 from omni_rl.media.pictures import sound_track
+from omni_rl.models.audio_lm import load_extractor
 from omni_rl.models.base import Encoded, Model, Prepared
 from omni_rl.models.families.vision import Patcher
 from omni_rl.models.forward.fused import batch_windows, fuse_norms
@@ -34,12 +35,7 @@ class Omni(Model):
         super().__init__(options, folder)
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"model.path={options.path} is quantized. Use the original weights.")
-        if (
-            not (folder / "preprocessor_config.json").is_file()
-            and not (folder / "processor_config.json").is_file()
-        ):
-            raise UserError(f"{folder} lacks preprocessor_config.json. Copy the base model's.")
-        self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+        self.extractor = load_extractor(folder)
         thinker = self.network_config
         if thinker is self.config:  # saved on its own, which vLLM has no class for
             self.name_prefix, self.backends = "", frozenset({"torch", "megatron"})
@@ -107,17 +103,13 @@ class Omni(Model):
 
     def encode_media(self, module: Any, media: Sequence[Media]) -> list[Encoded]:
         items = [self.prepare(item) for item in media]
+        clips = [item for item in items if item.waveform is not None]
+        pictures = [item for item in items if item.frames is not None]
+        heard = self._encode_audio(module.audio_tower, clips) if clips else []
+        seen = self._encode_vision(module.visual, pictures) if pictures else []
         outputs: dict[Prepared, list[Encoded]] = {item: [] for item in items}
-        if clips := [item for item in items if item.waveform is not None]:
-            for clip, encoded in zip(
-                clips, self._encode_audio(module.audio_tower, clips), strict=True
-            ):
-                outputs[clip].append(encoded)
-        if pictures := [item for item in items if item.frames is not None]:
-            for picture, encoded in zip(
-                pictures, self._encode_vision(module.visual, pictures), strict=True
-            ):
-                outputs[picture].append(encoded)
+        for item, encoded in zip(clips + pictures, heard + seen, strict=True):
+            outputs[item].append(encoded)
         return [both[0] if len(both) == 1 else Encoded.join(both) for both in outputs.values()]
 
     def deepstack_inputs(self, media: Encoded, tokens: int) -> Mapping[str, Any]:

@@ -70,9 +70,8 @@ class Patcher:
         """[patches, 3 * depth * patch * patch], the patches of one token together."""
         steps, height, width = self.grid(frames)
         merge, patch = self._merge, self._patch
-        values = (torch.from_numpy(frames).to(device) - self._mean.to(device)) / self._std.to(
-            device
-        )
+        mean, std = self._mean.to(device), self._std.to(device)
+        values = (torch.from_numpy(frames).to(device) - mean) / std
         values = values.expand(steps * self._depth, -1, -1, -1)  # an image fills one step
         rows, columns = (height // merge, merge, patch), (width // merge, merge, patch)
         values = values.reshape(steps, self._depth, *rows, *columns, 3)

@@ -20,12 +20,12 @@ from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
 from omni_rl.core.types import SAMPLE_RATE, Media, Message, Prompt
 from omni_rl.media.audio import load_audio
+from omni_rl.models.audio_lm import load_extractor, require_mel_bins
 from omni_rl.models.base import Encoded, Model, Prepared
+from omni_rl.models.chat import GENERATION_CONFIG
 from omni_rl.models.families.whisper_format import WhisperFormat
-from omni_rl.models.forward.encoder_decoder import EncoderDecoderNetwork, cross_attention
-from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.network import EncoderDecoderNetwork, Network, cross_attention
 from omni_rl.models.options import ModelOptions, WhisperOptions
-from omni_rl.models.prompt_format import GENERATION_CONFIG
 
 FRAME = 320  # samples for each of the encoder's frames: two mel frames, or 20 ms
 
@@ -48,7 +48,8 @@ class Whisper(Model):
         super().__init__(options, folder)
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"model.path={options.path} is quantized. Use the original weights.")
-        self.extractor = self._load_extractor()
+        self.extractor = load_extractor(folder)
+        require_mel_bins(self.extractor, self.config, folder)
         self.placeholders = {"audio": self.chat.start}
         self.banned_ids = self.chat.banned_ids
         self.encoder_frames = self._window_frames()
@@ -160,21 +161,6 @@ class Whisper(Model):
         )
         return features["input_features"][0]
 
-    def _load_extractor(self) -> Any:
-        try:
-            extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.folder)
-        except OSError:
-            raise UserError(
-                f"{self.folder} lacks a readable preprocessor_config.json. Copy the base model's."
-            ) from None
-        if extractor.feature_size != self.config.num_mel_bins:
-            raise UserError(
-                f"The preprocessor in {self.folder} makes {extractor.feature_size} mel bins, and "
-                f"the model takes {self.config.num_mel_bins}. Copy the base model's "
-                "preprocessor_config.json."
-            )
-        return extractor
-
     def _window_frames(self) -> int:
         most, seconds = int(self.config.max_source_positions), self._own.window_seconds
         frames = most if seconds is None else math.ceil(round(seconds * SAMPLE_RATE) / FRAME)
@@ -200,13 +186,12 @@ def _seconds(frames: int) -> float:
     return frames * FRAME / SAMPLE_RATE
 
 
-def _give_own_config(half: Any) -> Any:
+def _give_own_config(half: Any) -> None:
     """transformers gives the encoder and the decoder one config, and a change would reach both."""
     config = deepcopy(half.config)
     for part in half.modules():
         if hasattr(part, "config"):
             part.config = config
-    return config
 
 
 def _embed_positions(table: Any, tokens: Tensor, position_ids: Tensor, **others: Any) -> Tensor:

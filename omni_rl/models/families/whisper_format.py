@@ -16,7 +16,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.files import read_json
 from omni_rl.core.types import Message
-from omni_rl.models.prompt_format import GENERATION_CONFIG, SAMPLING_KEYS, load_tokenizer
+from omni_rl.models.chat import GENERATION_CONFIG, SAMPLING_KEYS, PromptFormat, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,9 @@ _ENGLISH_ONLY_VOCABULARY = 51864  # tells a `.en` model whose generation config 
 _ALIASES = {"cmn": "zh", "fil": "tl", "jv": "jw", "nb": "no"}
 # transformers reads none of Whisper's own keys from a file that is `_from_model_config`.
 _NOT_EXPORTED = {"_from_model_config", "forced_decoder_ids", "max_new_tokens", *SAMPLING_KEYS}
-_ONE_REPLY = "it has an earlier assistant turn, and Whisper gives one reply to one clip."
 
 
-class WhisperFormat:
+class WhisperFormat(PromptFormat):
     """The text of messages is left out: Whisper takes no instructions."""
 
     is_chat = False
@@ -72,19 +71,12 @@ class WhisperFormat:
     def prompt_ids(
         self, messages: Sequence[Message], settings: Mapping[str, Any] | None = None
     ) -> list[int]:
-        if any(message.role == "assistant" for message in messages):
-            raise BadRowError(_ONE_REPLY)
         if (count := sum(len(message.media) for message in messages)) != 1:
             raise BadRowError(f"it has {count} clips, and Whisper takes exactly one.")
         language = self._row_language((settings or {}).get("language"))
         if not self._languages:
             return [self.start, self._no_timestamps]
         return [self.start, self._languages[language], self._tasks[self._task], self._no_timestamps]
-
-    def ids_after(
-        self, messages: Sequence[Message], reply: int, settings: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        raise BadRowError(_ONE_REPLY)
 
     def reply_ids(self, text: str) -> tuple[int, ...]:
         # Whisper was trained on transcripts that start with a space.

@@ -126,6 +126,20 @@ class Network(nn.Module):
         return {"inputs_embeds": embeddings[None], **deepstack}
 
 
+class EncoderDecoderNetwork(Network):
+    """Its decoder hears a prompt's one clip by cross-attention. All encodings have one length."""
+
+    def decoder_inputs(self, row: PackedRow) -> dict[str, Any]:
+        embeddings = self.module.get_input_embeddings()(row.ids)
+        if row.spans:
+            clips = encode_once(self.encode_media, self.module, row.spans)
+            states = torch.stack([clip.values for clip in clips])
+        else:
+            # A decoding step, whose layout has the keys and values. None would skip the attention.
+            states = embeddings.new_empty(0, 0, embeddings.shape[1])
+        return {"inputs_embeds": embeddings[None], "encoder_hidden_states": states}
+
+
 def encode_once(encode: MediaEncoder, towers: Any, spans: Sequence[MediaSpan]) -> list[Encoded]:
     """The features of each span. An item that several spans hold is encoded once."""
     distinct = list(dict.fromkeys(span.media for span in spans))
@@ -137,3 +151,27 @@ def encode_spans(encode: MediaEncoder, towers: Any, spans: Sequence[MediaSpan]) 
     """The features of a row's media, with offsets into the row."""
     placed = zip(encode_once(encode, towers, spans), spans, strict=True)
     return Encoded.join([replace(item, offsets=item.offsets + at.offset) for item, at in placed])
+
+
+def cross_attention(
+    module: Any,
+    hidden_states: Tensor,
+    key_value_states: Tensor,
+    layout: AttentionLayout,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """A `forward` for transformers' cross-attention, which would need a clip for each sequence.
+
+    `hidden_states` is [1, T, width], and `key_value_states` is [prompts, frames, width].
+    """
+
+    def project() -> tuple[Tensor, Tensor]:
+        keys, values = (
+            layer(key_value_states).unflatten(2, (module.num_heads, -1)).transpose(1, 2)
+            for layer in (module.k_proj, module.v_proj)
+        )
+        return keys, values
+
+    query = module.q_proj(hidden_states.squeeze(0)).unflatten(1, (module.num_heads, -1))
+    output = layout.cross_attend(module.layer_idx, query, project, module.scaling)
+    return module.out_proj(output.flatten(1))[None], None

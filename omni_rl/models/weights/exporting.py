@@ -56,9 +56,6 @@ class Precision:
     def name(self) -> str:
         return str(self.written).removeprefix("torch.")
 
-    def __str__(self) -> str:
-        return self.name
-
 
 def write_model(
     folder: Path,
@@ -159,11 +156,11 @@ def _name_dtype(config: dict[str, Any], dtype: str) -> None:
 
 def _untie(config: dict[str, Any]) -> bool:
     """Clear a tying flag that the tensors contradict, and say whether there was one."""
-    parts = [config, config.get("text_config") or {}]
     if not config.get("tie_word_embeddings"):
         return False
-    for part in (part for part in parts if "tie_word_embeddings" in part):
-        part["tie_word_embeddings"] = False
+    for part in (config, config.get("text_config") or {}):
+        if "tie_word_embeddings" in part:
+            part["tie_word_embeddings"] = False
     return True
 
 

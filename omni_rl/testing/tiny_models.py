@@ -1,4 +1,4 @@
-"""Untrained audio language models, saved by their stock classes with their stock processors."""
+"""Untrained audio language models and Whisper, saved by their stock classes and processors."""
 
 from __future__ import annotations
 
@@ -53,8 +53,11 @@ _TEMPLATES = {
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}""",
 }
+_BYTES = {token: id for id, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
 _ROLES = ["<|im_start|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _WIDTH, _TOWER_WIDTH = 64, 32  # vLLM's CPU attention needs heads of at least 32
+_WHISPER_LANGUAGES = ("en", "de", "zh", "no")
+_WHISPER_TASKS = ("translate", "transcribe")
 
 
 def build_audio_lm(model_type: str, folder: Path) -> None:
@@ -120,11 +123,10 @@ def _sizes(model_type: str, vocabulary: int) -> dict[str, Any]:
 
 def _tokenizer(model_type: str, tokens: list[str]) -> Any:
     """One token for each byte. As in some published ones, the audio's are not marked special."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     names = ("audio_token", "audio_bos_token", "audio_eos_token")
     named = dict(zip(names, tokens, strict=True)) if model_type == "qwen3_asr" else None
     tokenizer = transformers.Qwen2Tokenizer(
-        vocab={token: id for id, token in enumerate(alphabet)},
+        vocab=_BYTES,
         merges=[],
         unk_token=None,
         eos_token="<|im_end|>",
@@ -169,3 +171,66 @@ def _tekken(folder: Path) -> Any:
     }
     (folder / "tekken.json").write_text(json.dumps(spec), encoding="utf-8")
     return transformers.MistralCommonBackend(folder / "tekken.json")
+
+
+def build_whisper(folder: Path, multilingual: bool = True, **sizes: Any) -> None:
+    """`sizes` override the config's. As in a distilled model, the decoder is the shallower half."""
+    tokenizer = _whisper_tokenizer()
+
+    def id_of(name: str) -> int:
+        return int(tokenizer.convert_tokens_to_ids(f"<|{name}|>"))
+
+    ids = {f"{role}_token_id": id_of("endoftext") for role in ("bos", "eos", "pad")}
+    ids["decoder_start_token_id"] = id_of("startoftranscript")
+    settings = {
+        "vocab_size": len(tokenizer),
+        "num_mel_bins": 80,
+        "d_model": 32,
+        "encoder_layers": 3,
+        "encoder_attention_heads": 2,
+        "encoder_ffn_dim": 48,
+        "decoder_layers": 2,
+        "decoder_attention_heads": 4,
+        "decoder_ffn_dim": 48,
+        "max_source_positions": 100,  # a window of 2 s
+        "max_target_positions": 64,
+        # Fine-tuned models often set these, and they must stay off.
+        "dropout": 0.1,
+        "activation_dropout": 0.1,
+        "attention_dropout": 0.1,
+        "begin_suppress_tokens": None,
+    }
+    config = transformers.WhisperConfig(**{**settings, **ids, **sizes})
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        module = transformers.WhisperForConditionalGeneration(config)
+    choices = {
+        "lang_to_id": {f"<|{code}|>": id_of(code) for code in _WHISPER_LANGUAGES},
+        "task_to_id": {task: id_of(task) for task in _WHISPER_TASKS},
+        "forced_decoder_ids": [[1, None], [2, id_of("transcribe")]],
+    }
+    module.generation_config = transformers.GenerationConfig(
+        **ids,
+        **(choices if multilingual else {}),
+        is_multilingual=multilingual,
+        no_timestamps_token_id=id_of("notimestamps"),
+        suppress_tokens=tokenizer.convert_tokens_to_ids(list('"#()')),
+        return_timestamps=False,
+        max_length=config.max_target_positions,
+    )
+    extractor = transformers.WhisperFeatureExtractor(
+        feature_size=config.num_mel_bins, chunk_length=config.max_source_positions // 50
+    )
+    with quiet_transformers():
+        module.save_pretrained(folder)
+        transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+
+
+def _whisper_tokenizer() -> Any:
+    """One token for each byte, then the control tokens in the order of the real ones."""
+    tokenizer = transformers.WhisperTokenizer(vocab=_BYTES | {"<|endoftext|>": 256}, merges=[])
+    names = ["startoftranscript", *_WHISPER_LANGUAGES, *_WHISPER_TASKS]
+    names += ["startofprev", "nospeech", "notimestamps"]
+    tokenizer.add_special_tokens({"extra_special_tokens": [f"<|{name}|>" for name in names]})
+    tokenizer.add_tokens([AddedToken(f"<|{0.02 * n:.2f}|>", special=False) for n in range(8)])
+    return tokenizer
