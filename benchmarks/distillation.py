@@ -13,7 +13,7 @@ import omni_rl
 from omni_rl import Splits, Task
 from omni_rl.algos.distill import DistillOptions
 from omni_rl.data.sets.audiomcq import AudioMcqOptions
-from omni_rl.engine.report.terminal import report
+from omni_rl.engine.report.page import report
 from omni_rl.models.families.tiny import build_tiny
 
 HELD_OUT = 300  # rows, for dev and again for test

@@ -20,8 +20,8 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from omni_rl.config import compose
 from omni_rl.engine.dataset.splits import open_splits
-from omni_rl.scoring.normalizers import fold
 from omni_rl.scoring.statistics import difference_interval, ratio
+from omni_rl.scoring.transcripts import fold
 
 BASE = "openai/whisper-tiny"
 RATE = 16000  # Hz

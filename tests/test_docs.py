@@ -12,7 +12,7 @@ from omni_rl.cli.main import main
 from omni_rl.config import compose
 from omni_rl.config.commands import COMMANDS
 from omni_rl.media.audio import load_audio, wav_bytes
-from omni_rl.sweeps.grid import expand
+from omni_rl.sweeps.words import expand
 from omni_rl.testing import cases
 from tests.support.runs import lines
 

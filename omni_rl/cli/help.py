@@ -12,9 +12,8 @@ from omni_rl.config.composition import Composition
 from omni_rl.config.presets import GROUPS, LIST_GROUPS, Choices, Presets
 from omni_rl.config.registry import BASES
 from omni_rl.config.schema import options_of
-from omni_rl.sweeps.grid import expand
 from omni_rl.sweeps.options import Launcher
-from omni_rl.sweeps.words import AT, GROUP, SWEEPING, launcher_names, read_launch
+from omni_rl.sweeps.words import AT, GROUP, SWEEPING, expand, launcher_names, read_launch
 
 _USAGE = "[GROUP=CHOICE ...] [KEY=VALUE ...] [--config-dir DIR]"
 

@@ -13,8 +13,7 @@ from omni_rl.config.commands import COMMANDS
 from omni_rl.core.errors import UserError, as_user_error, did_you_mean
 from omni_rl.core.logs import set_up_logging
 from omni_rl.core.version import __version__
-from omni_rl.sweeps.grid import looks_like_a_sweep
-from omni_rl.sweeps.words import asks_to_launch
+from omni_rl.sweeps.words import asks_to_launch, looks_like_a_sweep
 
 _HELP_FLAGS = ("-h", "--help")
 

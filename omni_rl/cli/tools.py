@@ -45,7 +45,7 @@ def _describe(choice: Choice) -> str:
 
 
 def _report(words: Sequence[str]) -> None:
-    from omni_rl.engine.report.terminal import report  # other commands need not wait for jinja2
+    from omni_rl.engine.report.page import report  # other commands need not wait for jinja2
 
     report(words)
 

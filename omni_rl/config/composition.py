@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection
 from omni_rl.config.registry import load_plugin
 from omni_rl.config.schema import (
     Key,
-    Option,
     Parts,
     find_option,
     flatten,
@@ -60,10 +61,8 @@ class Composition:
             self._mixture = read_mixture(self.presets, self._selection, texts, self.groups)
             self._choose({**typed, **self._mixture.choices})
         elif data == "chat" and (source := scored_choice(self.presets, self._source_keys())):
-            ours, theirs = (
-                self._selection.choices,
-                self._select({**typed, "data": (source,)}).choices,
-            )
+            ours = self._selection.choices
+            theirs = self._select({**typed, "data": (source,)}).choices
             self._choose({**typed, **{g: theirs[g] for g in SCORING if theirs[g] != ours[g]}})
 
     def _choose(self, chosen: Choices) -> None:
@@ -81,7 +80,7 @@ class Composition:
             if required and not is_list and not self.choices[group]:
                 names = ", ".join(self.presets.names(group))
                 raise UserError(f"`{self._name}` needs {group}=NAME. Choose from: {names}.")
-        tree = nest({key: _expand_home(value) for key, value in self._interpolate(values)})
+        tree = nest({key: _expand_home(each) for key, each in self._interpolate(values).items()})
         for group in (group for group, is_list in self.groups.items() if is_list):
             tree[group] = {name: tree[group][name] for name in self.choices[group]}
         return validate(self._class, tree)
@@ -115,19 +114,17 @@ class Composition:
     def _source_keys(self) -> dict[Key, Any]:
         """The keys of `data=chat` that say which set its rows are from."""
         texts, keys = self._words.texts, (("data", "path"), ("data", "scored_as"))
-        given = {k: v for layer in self._selection.layers for k, v in layer.values.items()}
-        given |= {key: read_value(texts[key], self.known[key]) for key in keys if key in texts}
-        values: dict[Key, Any] = {key: given[key] for key in keys if key in given}
+        values: dict[Key, Any] = {k: v for k, v in self._selection.values.items() if k in keys}
+        values |= {key: read_value(texts[key], self.known[key]) for key in keys if key in texts}
         with suppress(UserError):  # it refers to another key, and `options` resolves that
-            values = dict(self._interpolate(values))
+            values = self._interpolate(values)
         return {key[1:]: value for key, value in values.items()}
 
     def _shared_with_metrics(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
         """A metric starts from the settings of the reward with its name, also in `eval`."""
-        from_presets = {k: v for layer in self._selection.layers for k, v in layer.values.items()}
         return {
             ("metric", *key[1:]): value
-            for key, value in (from_presets | dict(values)).items()
+            for key, value in (self._selection.values | dict(values)).items()
             if key[0] == "reward" and find_option(self.known, ("metric", *key[1:]))
         }
 
@@ -202,22 +199,16 @@ class Composition:
             as_metric = group == "reward" and "metric" in self.groups
             fix = "To score by a reward, name it in metric=[...]." if as_metric else "Leave it out."
             raise UserError(f"{name}{where} does not apply to `{self._name}`. {fix}")
-        raise UserError(f"{name}{where} is not an option{self._owner(key)}. {self._hint(key)}")
-
-    def _owner(self, key: Key) -> str:
-        is_single = key[:1] in self.parts
-        return f" of {key[0]}={self.choices[key[0]][0]}" if is_single else ""
+        owner = f" of {group}={self.choices[group][0]}" if (group,) in self.parts else ""
+        raise UserError(f"{name}{where} is not an option{owner}. {self._hint(key)}")
 
     def _hint(self, key: Key) -> str:
-        def names(options: Iterator[Option]) -> list[str]:
-            return [option.name for option in options]
-
         if fix := REMOVED_KEYS.get(".".join(key)):
             return fix
         known = self.known.values()
-        if inside := names(o for o in known if o.key[: len(key)] == key):
+        if inside := [o.name for o in known if o.key[: len(key)] == key]:
             return f"Set one of: {', '.join(inside)}."
-        if moved := names(o for o in known if o.key[-1] == key[-1]):
+        if moved := [o.name for o in known if o.key[-1] == key[-1]]:
             close = difflib.get_close_matches(".".join(key), moved, n=1, cutoff=0.8)
             return f"Did you mean {' or '.join(close or moved)}?"
         # A shared prefix must not make two keys look alike, so only what follows it is compared.
@@ -226,17 +217,16 @@ class Composition:
             close = difflib.get_close_matches(".".join(key[1:]), beside, n=1, cutoff=0.7)
             listing = f"Choose from: {', '.join(sorted(beside.values()))}."
             return f"Did you mean {beside[close[0]]}?" if close else listing
-        everything = [*names(iter(known)), *self.groups, "recipe"]
+        everything = [*(o.name for o in known), *self.groups, "recipe"]
         if close := difflib.get_close_matches(".".join(key), everything, n=1, cutoff=0.75):
             return f"Did you mean {close[0]}?"
         return did_you_mean(".".join(key), self._class.model_fields)
 
-    def _interpolate(self, values: Mapping[Key, Any]) -> Iterator[tuple[Key, Any]]:
+    def _interpolate(self, values: dict[Key, Any]) -> dict[Key, Any]:
         """Resolve `${optim.lr}` and `${oc.env:NAME}`. Defaults can be referred to as well."""
         pending = {key for key, value in values.items() if "${" in str(value)}
         if not pending:
-            yield from values.items()
-            return
+            return values
         setup_globals()
         defaults = {
             key: to_jsonable_python(option.default, serialize_unknown=True)
@@ -244,15 +234,13 @@ class Composition:
             if option.default is not ... and key not in values
         }
         try:
-            tree = OmegaConf.to_container(
-                OmegaConf.create(nest({**defaults, **values})), resolve=True
-            )
+            config = OmegaConf.create(nest(defaults | values))
+            tree: Any = OmegaConf.to_container(config, resolve=True)
         except OmegaConfBaseException as error:
             raise UserError(
                 f"{error.full_key}: {str(error).splitlines()[0]}. For the text itself write \\${{."
             ) from error
-        for key, value in values.items():
-            yield key, _dig(tree, key) if key in pending else value
+        return values | {key: reduce(getitem, key, tree) for key in pending}
 
 
 def _carries_over(key: Key) -> bool:
@@ -271,10 +259,6 @@ def _plugin_name(selection: Selection, at: Key) -> str:
             return str(layer.values[*at, "plugin"])
     name = at[1] if len(at) > 1 else selection.choices[at[0]][0]
     raise UserError(f"The preset {at[0]}/{name}.yaml must name what it extends: `plugin: NAME`.")
-
-
-def _dig(tree: Any, key: Key) -> Any:
-    return _dig(tree[key[0]], key[1:]) if key else tree
 
 
 def _expand_home(value: Any) -> Any:

@@ -15,7 +15,7 @@ from omni_rl.core.protocols import BatchReward, Reward
 from omni_rl.core.types import Group, Task
 from omni_rl.rewards import other_frameworks
 
-_PLAIN = (str, bytes, int, float, type(None))
+PLAIN = (str, bytes, int, float, type(None))  # what a config file can hold
 
 
 class FunctionRewardOptions(RewardOptions):
@@ -71,9 +71,8 @@ class TrlRewardOptions(FunctionRewardOptions):
     needed_columns: ClassVar[tuple[str, ...]] = ()
 
     def check_task(self, task: Task) -> None:
-        if missing := [
-            name for name in self.needed_columns if name not in other_frameworks.columns_of(task)
-        ]:
+        columns = other_frameworks.columns_of(task) if self.needed_columns else ()
+        if missing := [name for name in self.needed_columns if name not in columns]:
             raise BadRowError(
                 f"{task.label} has no column `{missing[0]}`, which the reward {self.plugin} takes."
             )
@@ -174,7 +173,7 @@ def _is_taken(base: type[RewardOptions], name: str) -> bool:
 
 
 def _fits_a_file(parameter: inspect.Parameter) -> bool:
-    return parameter.default is parameter.empty or isinstance(parameter.default, _PLAIN)
+    return parameter.default is parameter.empty or isinstance(parameter.default, PLAIN)
 
 
 def _fields(

@@ -113,7 +113,7 @@ def _entries(selection: Selection, texts: Mapping[Key, str]) -> Iterator[tuple[K
 
 def _as_typed(selection: Selection, group: str) -> list[str]:
     """The group's choices, with a reward in a file as FILE.py:NAME."""
-    plugins = {key: value for layer in selection.layers for key, value in layer.values.items()}
+    plugins = selection.values
     typed = ((name, str(plugins.get((group, name, "plugin")))) for name in selection.choices[group])
     return [plugin if plugin.endswith(f".py:{name}") else name for name, plugin in typed]
 

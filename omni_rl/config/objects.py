@@ -8,11 +8,16 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FunctionType, MethodType, NoneType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 from omni_rl.config.composition import Composition
-from omni_rl.config.function_reward import FunctionRewardOptions, kind_of, options_for_function
+from omni_rl.config.function_reward import (
+    PLAIN,
+    FunctionRewardOptions,
+    kind_of,
+    options_for_function,
+)
 from omni_rl.config.registry import load_plugin, with_plugins
 from omni_rl.config.reward_files import short_name
 from omni_rl.config.validation import build_options
@@ -26,7 +31,6 @@ Function: TypeAlias = Callable[..., Any]
 # Functions and the names of installed plugins, or functions under names of the caller's choice.
 Functions: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Function]
 _BEFORE_USE: dict[str, str] = {}  # by fingerprint, the one that a function had before a run
-_PLAIN = (str, bytes, int, float, NoneType)
 
 
 def compose_with(command: str, given: Any, data: Any, **functions: Functions | None) -> Any:
@@ -37,13 +41,8 @@ def compose_with(command: str, given: Any, data: Any, **functions: Functions | N
     chosen = {group: _named(each) for group, each in functions.items() if each is not None}
     own = {name: f for each in chosen.values() for name, f in each.items() if callable(f)}
     classes = {name: _options_class(name, function) for name, function in own.items()}
-    with with_plugins(
-        {
-            "reward": classes,
-            "metric": classes,
-            "data": {} if data is None else {"tasks": TasksOptions},
-        }
-    ):
+    tasks = {} if data is None else {"tasks": TasksOptions}
+    with with_plugins({"reward": classes, "metric": classes, "data": tasks}):
         if isinstance(given, list):
             words = [*given, *(f"{group}=[{','.join(names)}]" for group, names in chosen.items())]
             if data is not None and not Composition(command, words).choices["data"]:
@@ -83,7 +82,7 @@ def _options_class(name: str, function: Function) -> type[PluginOptions]:
         is_ours = not inspect.isclass(function) and kind_of(function) is FunctionRewardOptions
         if is_ours and not (
             isinstance(function, FunctionType)
-            and all(isinstance(value, _PLAIN) for value in _defaults(function))
+            and all(isinstance(value, PLAIN) for value in _defaults(function))
         ):
             inspect.signature(function).bind("task", "trajectory")
             return options_for_function(lambda task, trajectory: function(task, trajectory))
@@ -140,7 +139,7 @@ def _source_of(value: Any) -> str:
             return repr([_source_of(item) for item in value])
         case frozenset():
             return repr(sorted(map(_source_of, value)))
-    if isinstance(value, _PLAIN):
+    if isinstance(value, PLAIN):
         return repr(value)
     call = vars(value if inspect.isclass(value) else type(value)).get("__call__")
     return _source_of(call) if isinstance(call, FunctionType) else type(value).__name__

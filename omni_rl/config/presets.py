@@ -50,6 +50,10 @@ class Selection:
     choices: Choices
     layers: Sequence[Layer]  # a later one wins
 
+    @property
+    def values(self) -> dict[Key, Any]:
+        return {key: value for layer in self.layers for key, value in layer.values.items()}
+
 
 class Presets:
     def __init__(self, user_folders: Sequence[Path] = ()) -> None:

@@ -20,9 +20,7 @@ from omni_rl.core.errors import UserError
 @dataclass
 class Words:
     choices: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    texts: dict[Key, str] = field(
-        default_factory=dict
-    )  # unparsed, since parsing needs the key's type
+    texts: dict[Key, str] = field(default_factory=dict)  # parsing one needs its key's type
     config_dirs: list[Path] = field(default_factory=list)
 
 

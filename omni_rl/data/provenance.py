@@ -10,7 +10,7 @@ from typing import Any
 
 from omni_rl.core.types import Media, Task
 from omni_rl.data.tables.rows import column_key
-from omni_rl.scoring.clusters import Voice
+from omni_rl.scoring.statistics import Voice
 
 # The best first, as `column_key` spells them.
 _SPEAKER_COLUMNS = (

@@ -7,8 +7,13 @@ from typing import Literal
 
 from omni_rl.core.options import DataOptions, MetricOptions
 from omni_rl.core.protocols import Metric
-from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SegmentedOption, SpacesOption
-from omni_rl.scoring.normalizers import whisper_english
+from omni_rl.scoring.transcripts import (
+    NORMALIZERS,
+    EditCounter,
+    SegmentedOption,
+    SpacesOption,
+    whisper_english,
+)
 
 
 class _ErrorRateOptions(SegmentedOption, MetricOptions):

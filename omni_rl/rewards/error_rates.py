@@ -10,7 +10,7 @@ from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
 from omni_rl.scoring.answers import parse_reply
-from omni_rl.scoring.edits import NORMALIZERS, EditCounter, SegmentedOption, SpacesOption
+from omni_rl.scoring.transcripts import NORMALIZERS, EditCounter, SegmentedOption, SpacesOption
 
 
 def error_rate_reward(counter: EditCounter, task: Task, trajectory: Trajectory) -> float:

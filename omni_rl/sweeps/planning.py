@@ -13,9 +13,8 @@ from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.paths import resolve_eval_paths, resolve_paths, short_hash
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.storage.run_folder import has_content, read_config, refuse_changes
-from omni_rl.sweeps.grid import Combination, expand
 from omni_rl.sweeps.points import Point
-from omni_rl.sweeps.words import Launch
+from omni_rl.sweeps.words import Combination, Launch, expand
 
 _RESULTS = ("metrics.jsonl", "replies.jsonl")  # of `train` and of `eval`
 

@@ -13,7 +13,7 @@ from omni_rl.backend import ServedSamplerOptions
 from omni_rl.config.commands import COMMANDS
 from omni_rl.config.validation import validate
 from omni_rl.core.errors import StoppedError, UserError, as_user_error
-from omni_rl.core.files import read_json, write_atomically
+from omni_rl.core.files import read_json, read_optional, write_atomically
 from omni_rl.core.hub import fixed_commits, read_commits
 from omni_rl.engine.storage.checkpoints import Checkpoints
 from omni_rl.engine.storage.run_folder import has_begun
@@ -138,7 +138,7 @@ class Point:
     def count_timeout(self, job_id: str, progressed: bool) -> tuple[int, int]:
         """Record a time limit. Returns how many the job has had, and how many in a row in vain."""
         path = self.launch_folder / "timeouts.json"
-        counts = read_json(path) if path.is_file() else {}
+        counts = read_optional(path)
         total = 1 + counts.get(job_id, 0)
         in_vain = 0 if progressed else 1 + counts.get(f"{job_id} in vain", 0)
         self._write(path.name, {job_id: total, f"{job_id} in vain": in_vain})

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from omni_rl.core.errors import OmniError, UserError
-from omni_rl.engine.report.tables import Table
-from omni_rl.engine.report.terminal import print_table, report
+from omni_rl.engine.report.page import report
+from omni_rl.engine.report.tables import Table, print_table
 from omni_rl.sweeps.points import Outcome, Point
 
 _LOG_LINES = 12

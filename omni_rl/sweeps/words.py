@@ -1,13 +1,20 @@
-"""Parses the launch arguments of a command line: `--multirun`, `hydra/...` and `hydra....`."""
+"""Reads the launch arguments of a command line, and expands a sweep by Hydra's grammar."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Transformer
 from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -24,6 +31,8 @@ SWEEPING = ("train", "eval", "check", "doctor")  # the commands that take these 
 _FLAGS = ("--multirun", "-m")
 _ALIASES = {"hydra.job.name": "hydra.launcher.name", "hydra.launcher": GROUP}
 _FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
+MAX_POINTS = 1000  # Slurm's default limit on the size of a job array
+_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval)\(")
 
 
 @dataclass(frozen=True)
@@ -98,3 +107,62 @@ def _preset(
         raise UserError(f"{file} must name one launcher to extend, as in `defaults: [slurm]`.")
     kind, values = _preset(str(bases[0]), presets, [*seen, name])
     return kind, values | dict(flatten(content, AT) if content else ())
+
+
+@dataclass(frozen=True)
+class Combination:
+    words: Sequence[str]
+    swept: Sequence[str]  # the words whose values differ between combinations
+
+
+def expand(words: Sequence[str]) -> list[Combination]:
+    """Every combination, with the last key varying fastest. A repeated key takes its last value."""
+    given = split_words(words, ())
+    folders = [f"--config-dir={folder}" for folder in given.config_dirs]
+    axes = []
+    for key, text in given.texts.items():
+        name = ".".join(key)
+        axes.append([f"{name}={value}" for value in _values(name, text, given.config_dirs)])
+    if math.prod(map(len, axes)) > MAX_POINTS:
+        raise UserError(f"This sweep has over {MAX_POINTS} points. Split it into several.")
+    return [
+        Combination(
+            [*folders, *chosen], [w for w, axis in zip(chosen, axes, strict=True) if axis[1:]]
+        )
+        for chosen in product(*axes)
+    ]
+
+
+def looks_like_a_sweep(word: str) -> bool:
+    try:
+        return OverridesParser.create().parse_override(word).is_sweep_override()
+    except HydraException:
+        return False
+
+
+def _values(name: str, text: str, config_dirs: Sequence[Path]) -> list[str]:
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        if "," not in text and not _FUNCTION.match(text):
+            return [text]
+        if not re.search(r"""[\s'"\\()\[\]{}]|,,|^,|,$""", text):
+            return text.split(",")  # Hydra's grammar rejects accented letters and ~
+        raise UserError(
+            f"{name}={text} cannot be read as a sweep: {str(error).splitlines()[0]}. Quote each "
+            f"text that has commas or spaces, as in \"{name}='a, b','c'\"."
+        ) from None
+    if not override.is_sweep_override():
+        value = override.value()
+        return [value if isinstance(value, str) and "\\," in text else text]
+    if not override.is_discrete_sweep():
+        raise UserError(f"{name}={text} is continuous. List the values, or use range(A,B,STEP).")
+    if isinstance(pattern := override.value(), Glob):
+        values = pattern.filter(Presets(config_dirs).names(name))
+    else:
+        # Strings are not escaped again, because `compose` reads each value literally.
+        items = islice(override.sweep_iterator(), MAX_POINTS + 1)
+        values = [item if isinstance(item, str) else Transformer.str(item) for item in items]
+    if not values:
+        raise UserError(f"{name}={text} gives no value to sweep over.")
+    return values

@@ -16,7 +16,7 @@ from omni_rl.engine.rollout.episodes import EpisodeRunner
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.rollout.rewards import RewardScorer
 from omni_rl.rewards.other_frameworks import columns_of
-from omni_rl.sweeps.grid import expand
+from omni_rl.sweeps.words import expand
 from tests.support.runs import assert_same_run, lines, train
 from tests.support.tables import write_jsonl
 

@@ -22,10 +22,9 @@ from omni_rl.config.commands import COMMANDS
 from omni_rl.core.errors import StoppedError
 from omni_rl.core.signals import deferred_stop
 from omni_rl.sweeps import local, slurm
-from omni_rl.sweeps.grid import expand
 from omni_rl.sweeps.planning import plan
 from omni_rl.sweeps.points import Outcome
-from omni_rl.sweeps.words import read_launch
+from omni_rl.sweeps.words import expand, read_launch
 from tests.support.packages import write_files
 from tests.support.processes import wait_until
 from tests.support.runs import lines, words

@@ -20,11 +20,9 @@ from omni_rl.engine.options.paths import resolve_paths
 from omni_rl.engine.options.train import DemoOptions, TrainOptions
 from omni_rl.engine.plan.resources import check_resources
 from omni_rl.engine.report.folders import read_lines
-from omni_rl.engine.report.tables import Table
-from omni_rl.engine.report.terminal import print_table
+from omni_rl.engine.report.tables import Table, print_table, show_score
 from omni_rl.losses.options import NllLossOptions
 from omni_rl.models.options import AutoModelOptions, ModelOptions, TinyOmniOptions
-from omni_rl.scoring.formats import show_score
 
 if TYPE_CHECKING:
     from omni_rl.engine.train.loop import Trainer

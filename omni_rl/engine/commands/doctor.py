@@ -245,18 +245,13 @@ def _tiny_model(options: DoctorOptions, folder: Path) -> Model:
     has_experts |= options.learner.needs_routes or isinstance(given, TinyOmniMoeOptions)
     if has_experts:
         text |= {"num_experts": multiple("expert_parallel", 4), "moe_intermediate_size": width}
-    audio: dict[str, float] = {
-        "encoder_attention_heads": heads,
-        "d_model": width,
-        "encoder_ffn_dim": width,
-    }
-    # With the default range, the tower's output is so faint that bf16 would round it away.
-    audio |= {"initializer_range": width**-0.5}
+    audio = {"encoder_attention_heads": heads, "d_model": width, "encoder_ffn_dim": width}
     vision = {"num_heads": heads, "hidden_size": width // 2, "intermediate_size": width}
     sizes: dict[str, Mapping[str, Any]] = {
         "text_config": text,
-        "audio_config": audio | {"output_dim": width},
-        "vision_config": vision | {"out_hidden_size": width},
+        # With the default range, the tower's output is so faint that bf16 would round it away.
+        "audio_config": {**audio, "initializer_range": width**-0.5, "output_dim": width},
+        "vision_config": {**vision, "out_hidden_size": width},
     }
     build_tiny("qwen3_omni_moe" if has_experts else "qwen2_5_omni", folder, thinker=sizes)
     kept = given.model_dump(include={"dtype", "device", "freeze"})

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
-from omni_rl.core.files import locked, read_json, write_json
+from omni_rl.core.files import locked, read_optional, write_json
 from omni_rl.core.types import Group, Task
 from omni_rl.engine.dataset.loader import skip_or_raise
 from omni_rl.engine.evaluate.replies import digest
@@ -61,12 +61,8 @@ class RowWriter:
         params = sampling_params(options.sampler, options.run.seed)
         with lock, self._partial.open("ab") as file:
             saved = self._resume(tasks, file)
-            with (
-                open_target(
-                    options.model, options.sampler, options.cluster, options.data
-                ) as target,
-                ProgressBar("Sampling", len(tasks), saved["rows"]) as bar,
-            ):
+            opened = open_target(options.model, options.sampler, options.cluster, options.data)
+            with opened as target, ProgressBar("Sampling", len(tasks), saved["rows"]) as bar:
                 if saved.setdefault("weights", target.stamp) != target.stamp:
                     raise self._changed("the model's weights")
                 episodes = EpisodeRunner(SingleTurn(), target.chat)
@@ -83,11 +79,7 @@ class RowWriter:
                         file.writelines(map(_encoded, lines(index, task, group)))
                     file.flush()
                     os.fsync(file.fileno())
-                    saved |= {
-                        "rows": start + len(chunk),
-                        "bytes": file.tell(),
-                        "counts": self.counts,
-                    }
+                    saved.update(rows=start + len(chunk), bytes=file.tell(), counts=self.counts)
                     saved["data"] = _chained(saved["data"], chunk)
                     write_json(self._progress, saved)
 
@@ -124,7 +116,7 @@ class RowWriter:
             "bytes": 0,
             "data": "",
         }
-        found = read_json(self._progress) if self._progress.is_file() else {}
+        found = read_optional(self._progress)
         if found and found.get("layout") != _LAYOUT and file.tell():
             raise UserError(
                 f"Another version of omni_rl began {self._partial}, in a form that this one cannot "
@@ -133,11 +125,8 @@ class RowWriter:
         if found.get("layout") == _LAYOUT and file.tell() >= found["bytes"]:
             if changed := "; ".join(changes(found["options"], self._options)):
                 raise self._changed(f"the options ({changed})")
-            starts = range(0, found["rows"], _QUESTIONS)
-            if (
-                reduce(_chained, (tasks[at : at + _QUESTIONS] for at in starts), "")
-                != found["data"]
-            ):
+            done = (tasks[at : at + _QUESTIONS] for at in range(0, found["rows"], _QUESTIONS))
+            if reduce(_chained, done, "") != found["data"]:
                 raise self._changed("the rows")
             saved, self.counts = found, Counter(found["counts"])
             log.info("The first %d rows were done by an earlier start.", saved["rows"])

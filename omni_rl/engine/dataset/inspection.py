@@ -51,6 +51,8 @@ class SplitReport:
     # For each clip, a hash of its samples, and its row.
     clip_hashes: array[int] = field(default_factory=lambda: array("Q"))
     clip_rows: array[int] = field(default_factory=lambda: array("I"))
+    shared_rows: int = 0  # validation rows with a clip that a training row has too, under any name
+    twins: list[str] = field(default_factory=list)  # a few of those, each with its training row
 
     def extend(self, later: SplitReport) -> None:
         """Take in the report of the rows that follow."""
@@ -62,21 +64,12 @@ class SplitReport:
 
 
 @dataclass(frozen=True)
-class Overlap:
-    """Validation rows with a clip that a training row has too, under any name."""
-
-    rows: int
-    examples: tuple[tuple[str, str], ...]  # a validation row and a training row
-
-
-@dataclass(frozen=True)
 class DataReport:
     options: DataOptions
     splits: ScannedSplits
     token_limit: int
     train: SplitReport
     validation: Mapping[str, SplitReport]
-    overlaps: Mapping[str, Overlap]
     unread_columns: tuple[str, ...] = ()
     example: tuple[str, ...] = ()  # the lines that show one row as the model gets it
 
@@ -89,7 +82,7 @@ class DataReport:
         splits = (self.train, *self.validation.values())
         rows = sum(len(split.prompt_tokens) for split in splits)
         yield from self.splits.notes
-        shared = sum(overlap.rows for overlap in self.overlaps.values())
+        shared = sum(split.shared_rows for split in splits)
         if shared and self.options.keep_apart != "as_given":
             yield (
                 f"{shared:,} validation rows have the same sound as a training row, in a copy or a "
@@ -151,14 +144,15 @@ def inspect_data(
 
     train = inspect("train", judged.train)
     validation = {name: inspect(name, split) for name, split in judged.validation.items()}
-    overlaps = {name: _overlap(splits, name, train, each) for name, each in validation.items()}
+    for name, held_out in validation.items():
+        _add_overlap(splits, name, train, held_out)
     limit = min(
         options.max_prompt_tokens, min(model.context_length, context or model.context_length) - 1
     )
     unread = dict.fromkeys(column for tasks in tables for column in tasks.unread_columns())
     first = next(filter(None, (split.example for split in (train, *validation.values()))), None)
     example = tuple(_show(first, model)) if first else ()
-    return DataReport(options, splits, limit, train, validation, overlaps, tuple(unread), example)
+    return DataReport(options, splits, limit, train, validation, tuple(unread), example)
 
 
 def render_report(report: DataReport) -> str:
@@ -166,9 +160,8 @@ def render_report(report: DataReport) -> str:
     lines += _describe("train", report.train, report)
     for name, split in report.validation.items():
         lines += _describe(name, split, report)
-        overlap = report.overlaps[name]
-        lines.append(f"  rows with the same clip as a training row: {overlap.rows:,}")
-        lines += [f"    {ours} = {theirs}" for ours, theirs in overlap.examples]
+        lines.append(f"  rows with the same clip as a training row: {split.shared_rows:,}")
+        lines += [f"    {pair}" for pair in split.twins]
     if report.unread_columns:
         lines.append(
             f"columns left unread (only rewards see them): {', '.join(report.unread_columns)}"
@@ -240,14 +233,13 @@ def _add(report: SplitReport, index: int, row: TokenizedTask, model: Model) -> N
     report.without_sound += not is_heard
 
 
-def _overlap(splits: Splits, name: str, train: SplitReport, held_out: SplitReport) -> Overlap:
+def _add_overlap(splits: Splits, name: str, train: SplitReport, held_out: SplitReport) -> None:
     shared = np.flatnonzero(np.isin(held_out.clip_hashes, train.clip_hashes))
-    examples = []
     for clip in shared[:_MAX_PAIRS]:
         twin = train.clip_rows[train.clip_hashes.index(held_out.clip_hashes[clip])]
         ours = splits.validation[name][held_out.clip_rows[clip]]
-        examples.append((ours.label, splits.train[twin].label))
-    return Overlap(len(np.unique(np.asarray(held_out.clip_rows)[shared])), tuple(examples))
+        held_out.twins.append(f"{ours.label} = {splits.train[twin].label}")
+    held_out.shared_rows = len(np.unique(np.asarray(held_out.clip_rows)[shared]))
 
 
 def _describe(name: str, split: SplitReport, report: DataReport) -> Iterator[str]:

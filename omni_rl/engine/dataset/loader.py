@@ -104,20 +104,20 @@ class TokenizedSplit:
         """Safe to call from any thread."""
         try:
             row = render_task(self.split[index], self.model, self.data)
+        except BadRowError as error:
+            return error
+        try:
             if self._context and len(row.prompt) >= self._context:
                 raise BadRowError(
-                    f"{row.task.label}: its prompt has {len(row.prompt)} tokens, which leaves no "
-                    f"room for a reply in sampler.context_length={self._context}. Raise that."
+                    f"its prompt has {len(row.prompt)} tokens, which leaves no room for a reply "
+                    f"in sampler.context_length={self._context}. Raise that."
                 )
             if not self._replies:
                 return row
-            try:
-                examples = self._pair(row) if self._replies == 2 else self._conversation(row)
-            except BadRowError as error:
-                raise BadRowError(f"{row.task.label}: {error}") from None
+            examples = self._pair(row) if self._replies == 2 else self._conversation(row)
             return replace(row, examples=tuple(examples))
         except BadRowError as error:
-            return error
+            return BadRowError(f"{row.task.label}: {error}")
 
     def accept(self, index: int, row: TokenizedTask | BadRowError) -> TokenizedTask | None:
         """Apply `data.on_bad_row` to what `read` gave. None is a row that is skipped."""

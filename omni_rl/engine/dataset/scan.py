@@ -139,7 +139,11 @@ class _Chunk:
         for media in task.media:
             self.ties.append(_clip_key(media))
             self.tied_rows.append(index)
-            self._add_clip(index, media)
+            self.owners.append(index)
+            self.files.append(int(file_of(media)[:16], 16))
+            end = FILE_END if media.end is None else 1000 * media.end
+            self.starts.append(round(min(1000 * media.start, FILE_END)))
+            self.ends.append(round(min(end, FILE_END)))
         if task.family:
             self.ties.append(text_hash(task.family))
             self.tied_rows.append(index)
@@ -155,12 +159,6 @@ class _Chunk:
             if isinstance(column, array):
                 column.extend(getattr(other, name))
         self.first_fault = self.first_fault or other.first_fault
-
-    def _add_clip(self, index: int, media: Media) -> None:
-        self.owners.append(index)
-        self.files.append(int(file_of(media)[:16], 16))
-        self.starts.append(round(min(1000 * media.start, FILE_END)))
-        self.ends.append(FILE_END if media.end is None else round(min(1000 * media.end, FILE_END)))
 
 
 def _name_hash(name: str) -> int:

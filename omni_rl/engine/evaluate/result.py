@@ -7,9 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from omni_rl.engine.report.folders import Evaluation
-from omni_rl.engine.report.tables import evaluation_remarks, evaluation_table, table_text
+from omni_rl.engine.report.tables import (
+    evaluation_remarks,
+    evaluation_table,
+    show_interval,
+    show_score,
+    table_text,
+)
 from omni_rl.engine.upgrade import FORMAT_VERSION
-from omni_rl.scoring.formats import show_interval, show_score
 
 
 class EvalResult(dict[str, Any]):

@@ -16,8 +16,8 @@ from omni_rl.engine.evaluate.replies import Reply, as_trajectory
 from omni_rl.engine.rollout.rewards import RewardScorer, Skipped, apply
 from omni_rl.metrics.accuracy import Accuracy, AccuracyOptions, Mean
 from omni_rl.scoring import statistics
-from omni_rl.scoring.clusters import Clustering, Voice
-from omni_rl.scoring.edits import EditCounter
+from omni_rl.scoring.statistics import Clustering, Voice
+from omni_rl.scoring.transcripts import EditCounter
 
 Replies = tuple[Reply | None, ...]  # one for each sample; None is a reply that is missing
 # A row's index, then the task as it was put and its replies: under HEARD, and each control asked.

@@ -152,8 +152,7 @@ def _read(name: str, folder: Path) -> Training | Evaluation:
     if not (isinstance(scores, dict) and "accuracy" in scores):
         raise UserError(f"{folder / 'eval.json'} has no accuracy. Run the evaluation again.")
     scores = upgraded_evaluation(scores, folder)
-    predictions = folder / "predictions.json"
-    rows = read_json(predictions) if predictions.is_file() else []
+    rows: Any = read_optional(folder / "predictions.json")
     return Evaluation(name, folder, _config(folder), scores, {str(row["id"]): row for row in rows})
 
 
@@ -174,8 +173,7 @@ def _curves(folder: Path) -> dict[str, Curve]:
             if name != "step" and isinstance(value, int | float) and math.isfinite(value):
                 curves.setdefault(name, {})[step] = value
 
-    if (folder / "start.json").is_file():
-        add(0, read_json(folder / "start.json"))
+    add(0, read_optional(folder / "start.json"))
     for row in read_lines(folder / "metrics.jsonl"):
         add(row["step"], row)
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}

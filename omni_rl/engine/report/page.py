@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""Puts the page together, and prints its summary in the terminal."""
 
 from __future__ import annotations
 
@@ -12,11 +12,35 @@ from omni_rl.core.errors import UserError
 from omni_rl.core.files import write_atomically
 from omni_rl.engine.report.charts import hearing_charts, metric_charts
 from omni_rl.engine.report.folders import Evaluation, Training, read_folders
-from omni_rl.engine.report.mistakes import changes, confusion_tables
-from omni_rl.engine.report.samples import SampleReader
-from omni_rl.engine.report.tables import breakdown_tables, options_table, summary_tables, warnings
+from omni_rl.engine.report.samples import SampleReader, changes
+from omni_rl.engine.report.tables import (
+    breakdown_tables,
+    confusion_tables,
+    options_table,
+    print_table,
+    summary_tables,
+    warnings,
+)
 
 MAX_TEXT = 2000  # characters of a prompt, reply or option
+
+
+def report(words: Sequence[str]) -> None:
+    """The `report` command: write the page, and print its summary."""
+    folders, to = [], None
+    for word in words:
+        if word.startswith("to="):
+            to = Path(word.removeprefix("to=")).expanduser()
+        elif "=" in word and not Path(word).expanduser().exists():
+            raise UserError(f"{word} is not a folder, and the only option of `report` is to=FILE.")
+        else:
+            folders.append(Path(word).expanduser())
+    path = write_report(folders, to)
+    for table in summary_tables(runs := read_folders(folders)):
+        print_table(table)
+    for warning in warnings(runs):
+        print(f"WARNING: {warning}")
+    print(f"Wrote {path}")
 
 
 def write_report(folders: Sequence[Path], to: Path | None = None) -> Path:

@@ -12,8 +12,14 @@ import numpy as np
 from omni_rl.core.files import read_optional
 from omni_rl.data.provenance import named_recording, named_speaker
 from omni_rl.engine.report.folders import Evaluation
-from omni_rl.scoring.clusters import Clustering, Voice
-from omni_rl.scoring.statistics import Interval, difference_interval, paired_difference, ratio
+from omni_rl.scoring.statistics import (
+    Clustering,
+    Interval,
+    Voice,
+    difference_interval,
+    paired_difference,
+    ratio,
+)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from omni_rl.scoring.formats import show_score
+from omni_rl.engine.report.tables import show_score
 
 log = logging.getLogger(__name__)
 

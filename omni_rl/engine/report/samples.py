@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from typing import Any
 from omni_rl.core.files import read_optional
 from omni_rl.core.types import MAX_CLIP_SECONDS
 from omni_rl.engine.report.folders import Evaluation, Training, read_lines
-from omni_rl.scoring.formats import show_score
+from omni_rl.engine.report.pairing import pairings
+from omni_rl.engine.report.tables import show_score
 
 MAX_QUESTIONS = 8  # per run
 MAX_MISTAKES = 24  # per evaluation
+MAX_CHANGES = 20  # gained rows or lost rows, per pair of evaluations
 MAX_REPLIES = 4  # per question
 MAX_CLIPS = 4  # per question
 AUDIO_BUDGET = 6_000_000  # characters of the page
@@ -38,6 +40,12 @@ class Question:
     answer: str
     replies: Sequence[Reply]
     clips: Sequence[str | None] = ()  # data URIs; None for one that is not included
+
+
+@dataclass(frozen=True)
+class Changes:
+    title: str
+    questions: Sequence[Question]
 
 
 class SampleReader:
@@ -123,6 +131,23 @@ class SampleReader:
         uri = f"data:audio/{mime};base64,{base64.b64encode(encoded.getvalue()).decode()}"
         self._budget -= len(uri)
         return uri if self._budget >= 0 else None
+
+
+def changes(runs: Sequence[Evaluation], reader: SampleReader) -> Iterator[Changes]:
+    """The rows that were gained or lost, by each pair's first metric. The largest come first."""
+    shown = set()
+    for pair in pairings(runs):
+        first, second, metric = pair.first, pair.second, pair.metric
+        if pair.obstacle or (first.name, second.name) in shown:
+            continue
+        shown.add((first.name, second.name))
+        gains = pair.gains()
+        ranked = sorted(gains, key=lambda key: -abs(gains[key]))
+        for word, sign in (("gained", 1), ("lost", -1)):
+            if ids := [key for key in ranked if sign * gains[key] > 0]:
+                title = f"{second.name} {word} {len(ids)} rows on {first.name}, by {metric}"
+                title += f". Here are {MAX_CHANGES}" * (len(ids) > MAX_CHANGES)
+                yield Changes(title, reader.side_by_side([first, second], ids[:MAX_CHANGES]))
 
 
 def _reply(

@@ -1,8 +1,9 @@
-"""The tables that compare runs, as text for both the page and the terminal."""
+"""Scores, and the tables that compare runs, as text for both the page and the terminal."""
 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,12 +11,15 @@ from typing import Any
 
 from omni_rl.engine.report.folders import LEFT_OUT, Evaluation, Training
 from omni_rl.engine.report.pairing import Pair, pairings
-from omni_rl.scoring.clusters import caveat
-from omni_rl.scoring.formats import MISSING, show_interval, show_score
+from omni_rl.scoring.statistics import caveat
 
+MISSING = "-"
 MAX_ROWS = 60  # of a breakdown
 _RECENT_STEPS = 10
 _ENDS = ("low", "high")  # of an interval, as its keys in metrics.jsonl end
+_MATRIX_LABELS = 12  # with more answers than this, the commonest confusions are listed instead
+_MAX_CONFUSIONS = 20
+_NO_OPTION = "(no option)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,18 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+
+
+def show_score(value: float | None, percent: bool = True) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.1%}" if percent else f"{value:.4g}"
+
+
+def show_interval(interval: Sequence[float | None] | None, percent: bool = True) -> str:
+    if not interval or None in interval:
+        return MISSING
+    return " to ".join(show_score(end, percent) for end in interval)
 
 
 def table_text(table: Table) -> str:
@@ -35,6 +51,11 @@ def table_text(table: Table) -> str:
         cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
         lines.append("  " + "  ".join([first.ljust(widths[0]), *cells]))
     return "\n".join(lines)
+
+
+def print_table(table: Table) -> None:
+    print(table_text(table))
+    print(f"{table.note}\n" if table.note else "")
 
 
 def warnings(runs: Sequence[Training | Evaluation]) -> list[str]:
@@ -64,6 +85,29 @@ def breakdown_tables(runs: Sequence[Evaluation]) -> Iterator[Table]:
         ]
         note = f"The first {MAX_ROWS} of {len(rows)}." if len(rows) > MAX_ROWS else ""
         yield Table(f"By {column}", [column, *(run.name for run in runs)], rows[:MAX_ROWS], note)
+
+
+def confusion_tables(runs: Sequence[Evaluation]) -> Iterator[Table]:
+    for run in runs:
+        rows = [row for row in run.predictions.values() if "named_option" in row]
+        pairs = Counter(
+            (row["answer"], row["answer"] if row["correct"] else row["named_option"] or _NO_OPTION)
+            for row in rows
+        )
+        wrong = [(gold, said, n) for (gold, said), n in pairs.most_common() if gold != said]
+        if not wrong:
+            continue
+        title = f"Confusions: {run.name}" if len(runs) > 1 else "Confusions"
+        golds = sorted({gold for gold, _ in pairs})
+        labels = [*golds, *sorted({said for _, said in pairs} - {*golds})]
+        if len({*labels} - {_NO_OPTION}) <= _MATRIX_LABELS:
+            cells = [[gold, *(str(pairs[gold, said] or "") for said in labels)] for gold in golds]
+            note = "A row for each right answer, and a column for each reply."
+            yield Table(title, ["answer", *labels], cells, note)
+        else:
+            listed = [[gold, said, str(count)] for gold, said, count in wrong[:_MAX_CONFUSIONS]]
+            note = f"The commonest {len(listed)} of {len(wrong)}."
+            yield Table(title, ["answer", "reply", "rows"], listed, note)
 
 
 def options_table(runs: Sequence[Training | Evaluation]) -> Table:
@@ -218,7 +262,5 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield (
-                f"{prefix}{key}",
-                value if isinstance(value, str) else json.dumps(value, default=str),
-            )
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            yield f"{prefix}{key}", text

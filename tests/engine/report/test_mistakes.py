@@ -1,8 +1,8 @@
 import omni_rl
 from omni_rl.engine.report import write_report
 from omni_rl.engine.report.folders import read_folders
-from omni_rl.engine.report.mistakes import changes, confusion_tables
-from omni_rl.engine.report.samples import SampleReader
+from omni_rl.engine.report.samples import SampleReader, changes
+from omni_rl.engine.report.tables import confusion_tables
 from tests.support.tables import question, write_clip, write_jsonl
 
 
