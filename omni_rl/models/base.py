@@ -26,7 +26,7 @@ from omni_rl.media.pictures import Pixels
 from omni_rl.models.chat import GENERATION_CONFIG, SAMPLING_KEYS, ChatFormat, PromptFormat
 from omni_rl.models.forward.attention import ATTENTION_NAME
 from omni_rl.models.options import ModelOptions, read_marker
-from omni_rl.models.weights.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles, missing_shards
 
 if TYPE_CHECKING:
     from omni_rl.models.forward.network import Network
@@ -378,17 +378,17 @@ class Model(ABC):
     @property
     def is_fetched(self) -> bool:
         name = self.options.path
-        return not name or Path(name).expanduser().exists() or TensorFiles.complete(self.folder)
+        return not name or Path(name).expanduser().exists() or not missing_shards(self.folder)
 
     @cached_property
     def _fetched(self) -> TensorFiles:
         if (name := self.options.path) and not self.is_fetched:
             # Fetch shards by name: a repository may hold a second copy in another dtype.
             # spk_dict.pt is never read here, but the full Qwen2.5-Omni class needs it in an export.
-            patterns = (*TensorFiles.shard_names(self.folder), "spk_dict.pt")
+            patterns = (*missing_shards(self.folder), "spk_dict.pt")
             # Pin the commit, which is the snapshot folder's name, in case `main` has moved.
             locate(name, "model", patterns, revision := self.folder.name)
-            if not TensorFiles.complete(self.folder):
+            if missing_shards(self.folder):
                 raise UserError(
                     f"model.path={name}: neither the cache nor the Hub gave its .safetensors "
                     f"files, and pickled weights are not loaded.\nFetch them first: "

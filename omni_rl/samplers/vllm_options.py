@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
+from safetensors import safe_open
 
 from omni_rl.backend import DecodingOptions, RankedSamplerOptions, RoutedSamplerOptions, SamplerRank
 from omni_rl.core.errors import UserError, did_you_mean, require_extra
+from omni_rl.core.files import read_json
 from omni_rl.models.options import ModelSize
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ ROUTES_NEED_A_GPU = (
     "vLLM reports its experts only on a GPU, and learner.router_replay needs them. "
     "Use sampler=torch."
 )
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
 # The engine arguments under which vLLM returns each token's experts.
 _FOR_ROUTES = {
     "enable_return_routed_experts": True,
@@ -114,8 +117,6 @@ class VllmSamplerOptions(DecodingOptions, RoutedSamplerOptions, RankedSamplerOpt
         self._check_engine_args()
         self._check_heads(model)
         if self.adapter:
-            from omni_rl.samplers.vllm_adapter import reserved_rank
-
             reserved_rank(model, self.adapter)
         experts, parallel = model.expert_count, self.expert_parallel
         if parallel > 1 and (not experts or experts % parallel):
@@ -223,3 +224,35 @@ def engine_argument_names() -> list[str]:
         for field in node.body
         if isinstance(field, ast.AnnAssign)
     ]
+
+
+def reserved_rank(model: Model, folder: Path) -> int:
+    """vLLM's `max_lora_rank` for an adapter. Refuses one that vLLM would partly ignore."""
+    from omni_rl.models.audio_lm import AudioLM
+
+    instead = "Export the checkpoint without adapter=true and give that folder as model.path."
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise UserError(
+            f"sampler.adapter={folder} has no adapter_model.safetensors. "
+            "`export adapter=true` makes such a folder."
+        )
+    if model.expert_count:
+        raise UserError(f"sampler.adapter does not take a mixture of experts. {instead}")
+    if isinstance(model, AudioLM):  # vLLM names its layers otherwise than peft does
+        raise UserError(
+            f"sampler.adapter does not take a {model.config.model_type} model. "
+            f"Give model.path={folder}, which merges it."
+        )
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        names = [name.removeprefix("base_model.model.") for name in sorted(file.keys())]
+    for name in names:
+        layer = f"{name.rpartition('.lora_')[0]}.weight"
+        if not name.startswith(f"{model.name_prefix}model.") or layer not in model.files:
+            raise UserError(
+                f"sampler.adapter={folder} holds {name}, which vLLM would ignore: it adapts only "
+                f"the layers under {model.name_prefix}model. {instead}"
+            )
+    rank = read_json(folder / "adapter_config.json")["r"]
+    if rank > _LORA_RANKS[-1]:
+        raise UserError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}. {instead}")
+    return min(size for size in _LORA_RANKS if size >= rank)

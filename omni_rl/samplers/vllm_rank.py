@@ -19,10 +19,9 @@ from omni_rl.core.types import Turn
 from omni_rl.models.base import Model
 from omni_rl.models.weights.weight_names import file_views
 from omni_rl.samplers.routes import turn_routes
-from omni_rl.samplers.vllm_adapter import reserved_rank
 from omni_rl.samplers.vllm_engine import start_engine
 from omni_rl.samplers.vllm_inputs import engine_params, engine_prompt
-from omni_rl.samplers.vllm_options import ROUTES_NEED_A_GPU, VllmSamplerOptions
+from omni_rl.samplers.vllm_options import ROUTES_NEED_A_GPU, VllmSamplerOptions, reserved_rank
 from omni_rl.samplers.vllm_weights import WeightUpdate
 
 _STEPS = 8  # engine steps per `advance`; a count, since ranks would disagree on elapsed time

@@ -18,8 +18,7 @@ from submitit.core.utils import FailedJobError, JobPaths
 
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.engine.plan.plan import Opened
-from omni_rl.sweeps.job import REQUEUE_FILE
-from omni_rl.sweeps.job_nodes import MAKE_TOKEN
+from omni_rl.sweeps.job import MAKE_TOKEN, REQUEUE_FILE
 from omni_rl.sweeps.memory import memory_request
 from omni_rl.sweeps.options import SlurmLauncher
 from omni_rl.sweeps.points import Point

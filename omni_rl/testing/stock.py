@@ -47,6 +47,9 @@ class Stock:
             self.module = model.network_class.from_pretrained(model.folder, dtype=torch.float32)
             self.processor = transformers.AutoProcessor.from_pretrained(model.folder)
         self._folder = model.folder
+        for name, parameter in self.module.named_parameters():
+            # transformers builds a tower's positions as fixed. Loading its weights loses the mark.
+            parameter.requires_grad_("embed_positions" not in name or "decoder." in name)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         text = self._apply_template(messages, tokenize=False)
@@ -184,11 +187,6 @@ class StockWhisper(Stock):
 
     name_parts = {"audio": "model.encoder.", "decoder": "decoder.layers.", "mlp": "fc1.weight"}
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        # As transformers builds the model. Loading its weights loses the mark.
-        self.module.model.encoder.embed_positions.requires_grad_(False)
-
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """What `generate` starts from, when it is given the options' language and task."""
         (clip,) = (item for message in messages for item in message.media)
@@ -220,9 +218,6 @@ class StockAudioLM(Stock):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        for name, parameter in self.module.named_parameters():
-            # As transformers builds the model. Loading its weights loses the mark.
-            parameter.requires_grad_("embed_positions" not in name)
         self._file_names = {_unwrapped(name): name for name in TensorFiles(model.folder)}
 
     def inputs(self, messages: Sequence[Message]) -> dict[str, Tensor]:

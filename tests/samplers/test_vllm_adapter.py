@@ -3,7 +3,7 @@ import torch
 
 from omni_rl.core.errors import UserError
 from omni_rl.models.weights.tensor_files import write_shard
-from omni_rl.samplers.vllm_adapter import reserved_rank
+from omni_rl.samplers.vllm_options import reserved_rank
 
 
 def test_a_whole_weight_among_the_adapters_is_refused(tiny, tmp_path):

@@ -55,7 +55,8 @@ def demo(given: DemoOptions) -> None:
 
         # Its matrices are too small to gain from threads, which are slow on a busy machine.
         torch.set_num_threads(1)
-    probe = _spread(splits.train, _PROBE_ROWS)
+    count = min(_PROBE_ROWS, len(splits.train))
+    probe = LazySequence(count, lambda index: splits.train[index * len(splits.train) // count])
 
     def warm_enough(trainer: Trainer) -> bool:
         if not trainer.is_due(_PROBE_EVERY):
@@ -74,11 +75,6 @@ def demo(given: DemoOptions) -> None:
     model = _from_folder(options.model, root / "sft" / "model")
     train(options.model_copy(update={"model": model, "run": run}))
     _print_scores({"SFT warm start": root / "sft", f"then {name.upper()}": root / name})
-
-
-def _spread(split: Sequence[Task], count: int) -> Sequence[Task]:
-    count = min(count, len(split))
-    return LazySequence(count, lambda index: split[index * len(split) // count])
 
 
 def _base_model(options: TrainOptions, folder: Path, tasks: Sequence[Task]) -> ModelOptions:

@@ -24,10 +24,9 @@ from omni_rl.learners.megatron.weight_map import ShardSpec, WeightMap
 from omni_rl.models.base import Model
 from omni_rl.models.dimensions import decoder_shape
 from omni_rl.models.forward.head import TargetLogprobs, score_targets
-from omni_rl.models.forward.network import encode_spans
+from omni_rl.models.forward.network import encode_spans, replace_values, skeleton, towers
 from omni_rl.models.forward.packing import PackedBatch, PackedRow, Targets
 from omni_rl.models.forward.routing import Routing
-from omni_rl.models.forward.skeleton import replace_values, skeleton, towers
 
 
 class Stage(nn.Module):

@@ -12,8 +12,8 @@ from torch import nn
 
 from omni_rl.core.types import SAMPLE_RATE, Example, Floats, Media, Message, Prompt, Waveform
 from omni_rl.models.base import Model
+from omni_rl.models.forward.network import repeated_layers, skeleton
 from omni_rl.models.forward.packing import pack
-from omni_rl.models.forward.skeleton import repeated_layers, skeleton
 from omni_rl.models.weights.weight_names import read_unsharded
 
 # Checkpoints store the probe's log-probabilities, so it must stay as it is.

@@ -62,16 +62,6 @@ class TensorFiles(LazyTensors):
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is missing or damaged: {error}") from None
 
-    @staticmethod
-    def complete(folder: Path) -> bool:
-        paths = _shard_paths(folder)
-        return bool(paths) and all(path.is_file() for path in paths)
-
-    @staticmethod
-    def shard_names(folder: Path) -> list[str]:
-        """The files that `folder` needs, going by its index, whether or not they are there."""
-        return [path.name for path in _shard_paths(folder)] or ["model.safetensors"]
-
     def main_dtype(self, prefix: str = "") -> torch.dtype:
         """The dtype of most of the values whose names start with `prefix`."""
         sizes: Counter[str] = Counter()
@@ -86,6 +76,12 @@ class TensorFiles(LazyTensors):
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self.entries[name], "pt") as shard:
             return shard.get_tensor(name)
+
+
+def missing_shards(folder: Path) -> list[str]:
+    """The files that `folder` needs, going by its index, and lacks."""
+    paths = _shard_paths(folder) or [folder / "model.safetensors"]
+    return [path.name for path in paths if not path.is_file()]
 
 
 def _shard_paths(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from omni_rl.models.base import Model
 from omni_rl.models.forward import attention
-from omni_rl.models.forward.skeleton import replace_values, skeleton
+from omni_rl.models.forward.network import replace_values, skeleton
 from tests.support import megatron_shim
 from tests.support.rehearsal.meter import META, Meter
 
