@@ -20,10 +20,7 @@ from omni_rl.core.types import Media, Waveform
 from omni_rl.engine.evaluate.result import EvalResult
 from omni_rl.engine.options.train import TrainedModel
 from omni_rl.engine.report.folders import read_lines
-from omni_rl.engine.storage.checkpoints import (
-    is_checkpoint,
-    saved_options,
-)
+from omni_rl.engine.storage.checkpoints import is_checkpoint, saved_options
 from omni_rl.engine.storage.exports import trained_model
 
 

@@ -19,12 +19,7 @@ from pydantic import (
 
 from omni_rl.core.errors import OmniError, UserError
 from omni_rl.core.options import LoraOptions, OptimOptions, Options, PluginOptions
-from omni_rl.core.protocols import (
-    ChatSampler,
-    Learner,
-    Sampler,
-    Workers,
-)
+from omni_rl.core.protocols import ChatSampler, Learner, Sampler, Workers
 from omni_rl.core.types import Prompt, SamplingParams, Turn
 from omni_rl.models.options import ModelSize
 

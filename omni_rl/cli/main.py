@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
 from omni_rl.cli import help as help_pages
 from omni_rl.cli.tools import TOOLS
@@ -53,7 +54,7 @@ def _run(words: list[str]) -> None:
     if wants_help:
         help_pages.print_command(name, words)
     elif name in TOOLS:
-        TOOLS[name].function(words)
+        resolve_name(TOOLS[name].function)(words)
     elif asks_to_launch(words):
         from omni_rl.sweeps.launching import launch  # a plain run need not wait for submitit
 

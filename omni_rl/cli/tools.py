@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omni_rl.config.catalog import Choice, choices_of
@@ -20,7 +20,7 @@ _WIDEST_LABEL = 38
 class Tool:
     summary: str
     usage: str
-    function: Callable[[Sequence[str]], None]
+    function: str  # as in `Command`
 
 
 def list_choices(words: Sequence[str]) -> None:
@@ -44,22 +44,16 @@ def _describe(choice: Choice) -> str:
     return f"{choice.summary} (from {choice.package}{note})"
 
 
-def _report(words: Sequence[str]) -> None:
-    from omni_rl.engine.report.page import report  # other commands need not wait for jinja2
-
-    report(words)
-
-
 TOOLS = {
     "report": Tool(
         "Compare training or evaluation folders in one offline HTML page.",
         "RUN [RUN ...] [to=FILE]",
-        _report,
+        "omni_rl.engine.report.page:report",
     ),
     "list": Tool(
         "Show the choices of each group, installed plugins included.",
         "[GROUP ...] [--config-dir DIR]",
-        list_choices,
+        "omni_rl.cli.tools:list_choices",
     ),
 }
 

@@ -14,8 +14,8 @@ from omni_rl.backend import (
     RankedSamplerOptions,
     WatchedClusterOptions,
 )
-from omni_rl.cluster.allocator import CONFLICT, without_expandable_segments
 from omni_rl.cluster.colocated import ColocatedWorkers
+from omni_rl.cluster.network import CONFLICT, without_expandable_segments
 from omni_rl.core.errors import UserError
 from omni_rl.core.protocols import Learner, Sampler, Workers
 

@@ -1,4 +1,4 @@
-"""Pins each library's network address, so that none probes an outside host to find its own."""
+"""A worker's environment. Its addresses are pinned, so that no library probes an outside host."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import socket
 import psutil
 
 LOOPBACK = "127.0.0.1"
+_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+CONFLICT = "sets expandable_segments, with which CUDA IPC may fail to carry weights to the sampler"
 
 
 def address_towards(host: str) -> str:
@@ -33,3 +35,17 @@ def confine_to(ip: str) -> None:
                 os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
             # Across machines, respect the user's setting, and let NCCL pick its own interface.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def without_expandable_segments() -> dict[str, str]:
+    """For each variable of this process that enables them, its value without that setting.
+
+    Receiving such memory by CUDA IPC takes pidfd_getfd, which containers often deny.
+    """
+    cleaned = {}
+    for name in _VARIABLES:
+        settings = os.environ.get(name, "").split(",")
+        kept = [each for each in settings if each.replace(" ", "") != "expandable_segments:True"]
+        if kept != settings:
+            cleaned[name] = ",".join(kept)
+    return cleaned

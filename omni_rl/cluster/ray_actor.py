@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from omni_rl.cluster.allocator import without_expandable_segments
 from omni_rl.cluster.child_process import scratch
-from omni_rl.cluster.network import confine_to, free_port
+from omni_rl.cluster.network import confine_to, free_port, without_expandable_segments
 from omni_rl.cluster.ray_node import USER_HOME
 
 if TYPE_CHECKING:

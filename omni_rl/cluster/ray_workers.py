@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from omni_rl.backend import LearnerOptions, LearnerSetup, LocalSamplerOptions, RankedSamplerOptions
-from omni_rl.cluster.allocator import CONFLICT
 from omni_rl.cluster.buckets import Transport, WeightChannel
 from omni_rl.cluster.calls import CircuitBreaker, StuckError, results
 from omni_rl.cluster.colocated import ColocatedWorkers
+from omni_rl.cluster.network import CONFLICT
 from omni_rl.cluster.ray_options import RayClusterOptions
 from omni_rl.cluster.ray_ranks import RayRanks, reserve
 from omni_rl.cluster.remote_sampler import RemoteSampler

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from omni_rl.core.errors import UserError, did_you_mean
 from omni_rl.core.options import Options
 
 _TRAIN = "omni_rl.engine.options.train:TrainOptions"
@@ -100,9 +99,3 @@ COMMANDS = {
         prints="Exported and verified: {}",
     ),
 }
-
-
-def find_command(name: str) -> Command:
-    if name not in COMMANDS:
-        raise UserError(f"{name} is not a command with options. {did_you_mean(name, COMMANDS)}")
-    return COMMANDS[name]

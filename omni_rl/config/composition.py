@@ -16,19 +16,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from omni_rl.algos.options import AlgoOptions
-from omni_rl.config.commands import COMMANDS, find_command
+from omni_rl.config.commands import COMMANDS
 from omni_rl.config.mixture import SCORING, Mixture, read_mixture, scored_choice
 from omni_rl.config.presets import GROUPS, Choices, Layer, Presets, Selection
 from omni_rl.config.registry import load_plugin
-from omni_rl.config.schema import (
-    Key,
-    Parts,
-    find_option,
-    flatten,
-    groups_of,
-    known_options,
-    nest,
-)
+from omni_rl.config.schema import Key, Parts, find_option, flatten, groups_of, known_options, nest
 from omni_rl.config.validation import validate
 from omni_rl.config.words import read_value, split_words
 from omni_rl.core.errors import UserError, did_you_mean
@@ -48,7 +40,10 @@ class Composition:
     """A command line with each group's choice resolved. `options` validates its keys."""
 
     def __init__(self, command: str, words: Sequence[str]) -> None:
-        self._name, self._command = command, find_command(command)
+        if command not in COMMANDS:
+            hint = did_you_mean(command, COMMANDS)
+            raise UserError(f"{command} is not a command with options. {hint}")
+        self._name, self._command = command, COMMANDS[command]
         self._class = self._command.options_class
         self.groups = groups_of(self._class)
         self._words = split_words(words, [*self.groups, "recipe"] if self.groups else [])

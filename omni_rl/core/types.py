@@ -224,6 +224,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int | None = None
     stop: tuple[str, ...] = ()  # texts that end a reply, and stay in it
+    template: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the chat's variables
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,8 +108,9 @@ def without_removed_keys(options: Mapping[str, Any]) -> dict[str, Any]:
 def upgraded_config(config: Mapping[str, Any], source: Path) -> dict[str, Any]:
     """The content of a config.yaml, which a checkpoint holds too."""
     config = without_removed_keys(config)
+    refuse_newer_format(config, source)
     # An evaluation keeps no default: it is of the model as it is today.
-    if _version(config, source) in (None, FORMAT_VERSION) or "algo" not in config:
+    if config.get("format_version") in (None, FORMAT_VERSION) or "algo" not in config:
         return config
     defaults, kept = _OLD_DEFAULTS, []
     if "metric" not in config:  # 17767f2, which measured accuracy alone
@@ -143,8 +144,8 @@ def upgraded_evaluation(summary: Mapping[str, Any], source: Path) -> dict[str, A
 
 
 def upgraded_checkpoint(state: Mapping[str, Any], source: Path) -> dict[str, Any]:
-    """The content of a checkpoint.json."""
-    if (version := _version(state, source)) == FORMAT_VERSION:
+    """The content of a checkpoint.json, of no newer format than today's."""
+    if (version := state.get("format_version")) == FORMAT_VERSION:
         return {**state, "options": without_removed_keys(state["options"])}
     progress = dict(state["progress"])
     progress["inputs"] = {SAMPLED_WEIGHTS: progress.pop("base")}
@@ -195,11 +196,6 @@ def sampled_digest(shards: Iterable[Path]) -> str:
                 file.seek(offset)
                 hasher.update(file.read(16 << 10))
     return hasher.hexdigest()
-
-
-def _version(stored: Mapping[str, Any], source: Path) -> Any:
-    refuse_newer_format(stored, source)
-    return stored.get("format_version")
 
 
 def _sections(config: Section) -> Iterator[tuple[tuple[str, ...], str, Section]]:

@@ -21,12 +21,7 @@ from omni_rl.learners import checkpoints
 from omni_rl.learners.micro_batches import LossAccumulator
 from omni_rl.learners.offload import Offload
 from omni_rl.learners.optimizer import MasterOptimizer
-from omni_rl.learners.plan import (
-    Pass,
-    gather_logprobs,
-    plan_passes,
-    sum_over_ranks,
-)
+from omni_rl.learners.plan import Pass, gather_logprobs, plan_passes, sum_over_ranks
 from omni_rl.learners.torch_learner import network_of
 from omni_rl.models.base import Model
 from omni_rl.models.forward.head import TargetLogprobs

@@ -19,8 +19,7 @@ from omni_rl.learners.checkpoints import OPTIMIZER, WEIGHTS, saved_state, saved_
 from omni_rl.learners.micro_batches import LossAccumulator, micro_batches, per_example
 from omni_rl.learners.offload import Offload, changing_and_frozen
 from omni_rl.learners.optimizer import MasterOptimizer
-from omni_rl.models.forward.frozen_towers import FrozenTowers
-from omni_rl.models.forward.network import Network
+from omni_rl.models.forward.network import FrozenTowers, Network
 from omni_rl.models.forward.packing import pack
 from omni_rl.models.weights.merging import is_adapter, merged
 from omni_rl.models.weights.tensor_files import write_tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from omni_rl.backend import DecodingOptions, ServedSamplerOptions
@@ -25,22 +25,15 @@ class OpenAiSamplerOptions(AudioPartOption, DecodingOptions, ServedSamplerOption
 
 
 class ServedClient:
-    takes_template = True
-
     def __init__(self, options: OpenAiSamplerOptions) -> None:
         from omni_rl.clients.endpoint import Endpoint  # keeps the HTTP client out of start-up
 
         self._options = options
         self._endpoint = Endpoint(options, "sampler")
 
-    async def chat(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams,
-        template: Mapping[str, Any] | None = None,
-    ) -> Message:
+    async def chat(self, messages: Sequence[Message], params: SamplingParams) -> Message:
         # A strict server refuses keys that it does not know, so only those in use are sent.
-        variables = {k: v for k, v in (template or {}).items() if k not in ("language", "tools")}
+        variables = {k: v for k, v in params.template.items() if k not in ("language", "tools")}
         optional = {
             "top_p": params.top_p < 1 and params.top_p,
             "top_k": params.top_k,

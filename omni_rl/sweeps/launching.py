@@ -13,7 +13,6 @@ from omni_rl.core.files import locked_run_folder
 from omni_rl.core.hub import read_commits, record_commits
 from omni_rl.engine.plan.plan import Opened
 from omni_rl.sweeps import local, slurm
-from omni_rl.sweeps.inputs import check_inputs, check_layouts
 from omni_rl.sweeps.job import run_slurm_task
 from omni_rl.sweeps.options import (
     Launcher,
@@ -22,7 +21,13 @@ from omni_rl.sweeps.options import (
     SrunLauncher,
     SubmititLauncher,
 )
-from omni_rl.sweeps.planning import naming_point, plan, refuse_changed_points
+from omni_rl.sweeps.planning import (
+    check_inputs,
+    check_layouts,
+    naming_point,
+    plan,
+    refuse_changed_points,
+)
 from omni_rl.sweeps.points import LAUNCH_FOLDER, Point
 from omni_rl.sweeps.summary import summarise
 from omni_rl.sweeps.words import SWEEPING, read_launch
@@ -46,20 +51,18 @@ def launch(command: str, words: Sequence[str]) -> None:
         for point in points:
             with naming_point(point):
                 _check_nodes(point, launcher)
-        if command == "check":
-            for point in points:
-                print(f"{point.title}:")
-                with naming_point(point):
+                if command == "check":
+                    print(f"{point.title}:")
                     point.run(point.options())
+        if command == "check":
             return
         if isinstance(launcher, SlurmLauncher):
             if "%" in str(root) and not launcher.submitit_folder:
                 raise UserError(f"Slurm reads the % in {root} as a pattern. Give another run.dir.")
             if launcher.dry_run:
+                logs = launcher.submitit_folder or root / "logs"
                 check_layouts(points if launcher.check else (), opened := Opened())
-                slurm.print_scripts(
-                    points, launcher, launcher.submitit_folder or root / "logs", opened
-                )
+                slurm.print_scripts(points, launcher, logs, opened)
                 return
             slurm.require_slurm()
         _start(root, points, launcher)

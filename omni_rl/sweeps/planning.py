@@ -7,11 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from omni_rl.backend import LocalSamplerOptions
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
+from omni_rl.core.hub import fixed_commits
 from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.paths import resolve_eval_paths, resolve_paths, short_hash
 from omni_rl.engine.options.train import TrainOptions
+from omni_rl.engine.plan.plan import Opened, plan_run
+from omni_rl.engine.plan.resources import check_layout, require_installed
+from omni_rl.engine.storage.exports import trained_model
 from omni_rl.engine.storage.run_folder import has_content, read_config, refuse_changes
 from omni_rl.sweeps.points import Point
 from omni_rl.sweeps.words import Combination, Launch, expand
@@ -81,3 +86,36 @@ def _settled(options: Any) -> Any:
 
 def _has_results(folder: Path) -> bool:
     return any(has_content(folder / name) for name in _RESULTS)
+
+
+def check_inputs(points: Sequence[Point], elsewhere: bool, opened: Opened) -> dict[str, str]:
+    """Returns the commits that the Hub gave. `elsewhere` says that the points run on a cluster."""
+    # A run resumes at its own commits. An evaluation is of whatever the Hub has now.
+    with fixed_commits({}) as commits:
+        for point in points:
+            with naming_point(point):
+                if isinstance(options := point.options(), TrainOptions):
+                    (plan := plan_run(options, elsewhere, opened=opened)).try_parts()
+                    commits |= plan.commits
+                elif isinstance(options, EvalOptions):
+                    _check_evaluation(options, elsewhere, opened)
+    for model in opened.models.values():  # only now, because a download can take an hour
+        model.files  # noqa: B018
+    return commits
+
+
+def check_layouts(points: Sequence[Point], opened: Opened) -> None:
+    """For a dry run, which opens no data and fetches no weights."""
+    for point in points:
+        options = point.options()
+        if isinstance(options, TrainOptions) and (model := opened.readable_model(options.model)):
+            with naming_point(point):
+                check_layout(options, model)
+
+
+def _check_evaluation(options: EvalOptions, elsewhere: bool, opened: Opened) -> None:
+    parts = options.cluster, options.sampler, options.model, options.data, options.env
+    require_installed(parts, lambda: elsewhere)
+    options.data.build()
+    if isinstance(options.sampler, LocalSamplerOptions) and not trained_model(options.model.path):
+        options.sampler.check_layout(opened.model(options.model), options.cluster.sampler_ranks)

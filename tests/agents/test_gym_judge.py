@@ -14,7 +14,7 @@ class SaysItsSeed(TokenChat):
     def __init__(self):
         pass
 
-    async def chat(self, messages, params, template=None):
+    async def chat(self, messages, params):
         return Message("assistant", (str(params.seed),), Turn(Prompt((0,)), (1,), (0.0,), 1.0, 0))
 
 

@@ -7,8 +7,7 @@ import pytest
 import omni_rl
 from omni_rl import Task
 from omni_rl.cli.main import main
-from omni_rl.data.sets.letter_benchmarks import DailyOmniOptions, OmniBenchOptions
-from omni_rl.scoring.letter_rules import daily_omni_verdict, mmsu_verdict, omnibench_verdict
+from omni_rl.data.sets.letter_benchmarks import DailyOmniOptions, MmsuOptions, OmniBenchOptions
 from omni_rl.testing import cases
 from tests.support.tables import write_clip, write_jsonl
 
@@ -33,7 +32,7 @@ def read_as(rule, reply):
     ],
 )
 def test_mmsus_rule(reply, letter):
-    assert read_as(mmsu_verdict, reply) == letter
+    assert read_as(MmsuOptions().official_verdict, reply) == letter
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,7 @@ def test_mmsus_rule(reply, letter):
     [("B", "B"), (" b\n", "B"), ("B.", ""), ("(B)", ""), ("Answer: B", ""), ("AB", ""), ("", "")],
 )
 def test_daily_omnis_rule(reply, letter):
-    assert read_as(daily_omni_verdict, reply) == letter
+    assert read_as(DailyOmniOptions().official_verdict, reply) == letter
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_daily_omnis_rule(reply, letter):
     ],
 )
 def test_omnibenchs_rule(reply, letter):
-    assert read_as(omnibench_verdict, reply) == letter
+    assert read_as(OmniBenchOptions().official_verdict, reply) == letter
 
 
 @pytest.fixture

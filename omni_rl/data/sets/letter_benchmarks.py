@@ -1,4 +1,4 @@
-"""`data=mmsu`, `data=daily_omni` and `data=omnibench`: test sets that ask for a letter."""
+"""The benchmarks that ask for a letter, each with its official rule and that rule's oddities."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from omni_rl.data.sets.benchmarks import BenchmarkOptions
 from omni_rl.data.sets.mcq import AnswerFormatOption, Layout
 from omni_rl.data.tables.paths import find_file
 from omni_rl.data.tables.rows import Row, Table, brief, column_key
-from omni_rl.scoring import letter_rules
 
 _FOUR_OPTIONS = re.compile(r"\s*(A\..*?)(B\..*?)(C\..*?)(D\..*)", re.DOTALL)
+_LETTERS = ("A", "B", "C", "D")
 
 
 class _LetterOptions(BenchmarkOptions):
@@ -44,7 +44,12 @@ class MmsuOptions(_LetterOptions):
     breakdowns = ("category", "sub-category", "task_name")
 
     def official_verdict(self, task: Task, text: str) -> bool | None:
-        return letter_rules.mmsu_verdict(task, text)
+        """The first character, or else the last but one. So "Answer: B" counts as A."""
+        text = text.strip().replace("\n", "")
+        if text in ("", "None"):
+            return False
+        letter = next((each for each in (text[0], text[-2:-1]) if each in _LETTERS), None)
+        return _is_gold(task, letter) if letter else None
 
     def read_metadata(self, row: Row, used: Collection[str | None]) -> dict[str, object]:
         # Its scorer reads the options and the answer from the predictions.
@@ -66,7 +71,8 @@ class DailyOmniOptions(_PictureOptions):
     breakdowns = ("Type", "video_category", "video_duration")
 
     def official_verdict(self, task: Task, text: str) -> bool | None:
-        return letter_rules.daily_omni_verdict(task, text)
+        """The letter alone, in either case."""
+        return _is_gold(task, text.strip().upper())
 
     def audio_column(self, table: Table) -> str:
         return table.require("audio", self.columns.audio, ["video_id"])
@@ -96,7 +102,7 @@ class OmniBenchOptions(_PictureOptions):
     breakdowns = ("audio type", "task type")
 
     def official_verdict(self, task: Task, text: str) -> bool | None:
-        return letter_rules.omnibench_verdict(task, text)
+        return _is_gold(task, omnibench_letter(text, task.options))
 
     def id_column(self, table: Table) -> str | None:
         return table.find("id", self.columns.id, ["id", "index"])
@@ -109,7 +115,7 @@ class OmniBenchOptions(_PictureOptions):
     def read_answer(self, answer: str, options: Sequence[str], answer_format: AnswerFormat) -> str:
         """An option's text, or in some rows its letter, or what the official parser finds."""
         found = choices.readings(answer, options)
-        parsed = choices.readings(letter_rules.omnibench_letter(answer, options), options)
+        parsed = choices.readings(omnibench_letter(answer, options), options)
         gold = found.get(answer_format) or found.get("letter") or parsed.get("letter")
         if answer and not gold:
             raise BadRowError(f"the answer {brief(answer)!r} is not among the options.")
@@ -136,3 +142,28 @@ def _file(row: Row, name: str, folders: Sequence[str]) -> Path:
     """In the first of `folders` that has it; if none has, where it should have been."""
     places = [find_file(str(Path(folder, name.strip())), row) for folder in folders]
     return next(filter(Path.is_file, places), places[0])
+
+
+def omnibench_letter(text: str, choices: Sequence[str]) -> str:
+    """The first of these forms that occurs: `(A)`, `A `, `A.`, or in a long reply an option's text.
+
+    Of several letters the last wins, where a bare one is looked for only between spaces.
+    """
+    text = f" {text} "
+    for found_as, placed_as in (("({})", "({})"), ("{} ", " {} "), ("{}.", " {} ")):
+        if letters := [each for each in _LETTERS if found_as.format(each) in text]:
+            return _last(letters, [*map(placed_as.format, letters)], text)
+    options = dict(zip(_LETTERS, map(str.lower, choices), strict=False))
+    said = {letter: option for letter, option in options.items() if option in text.lower()}
+    if not said or len(text.split()) <= 5:
+        return ""
+    return _last([*said], [*said.values()], text.lower())
+
+
+def _last(letters: Sequence[str], spellings: Sequence[str], text: str) -> str:
+    places = [text.rfind(spelling) for spelling in spellings]
+    return letters[places.index(max(places))]
+
+
+def _is_gold(task: Task, letter: str) -> bool:
+    return dict(zip(_LETTERS, task.options, strict=False)).get(letter) == task.answer

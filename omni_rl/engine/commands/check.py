@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING
 
 from omni_rl.core.errors import OmniError, UserError
@@ -35,7 +36,8 @@ def check(options: TrainOptions) -> None:
     if plan.resumes_after:
         _print(f"The run in {plan.folder} resumes after step {plan.resumes_after}.")
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
-    doubts = [*dict.fromkeys(warnings), *report.doubts(options.algo.trains_on)]
+    doubts = [*dict.fromkeys(each.getMessage() for each in warnings)]
+    doubts += report.doubts(options.algo.trains_on)
     if options.algo.trains_on == "rollouts" and (row := report.train.example):
         doubts += _try_rewards(options, row, model)
     for doubt in doubts:
@@ -82,17 +84,11 @@ def _print(text: str) -> None:
 
 
 @contextmanager
-def _reader_warnings() -> Iterator[list[str]]:
+def _reader_warnings() -> Iterator[list[logging.LogRecord]]:
     """What the readers warn of, which would otherwise scroll away above the report."""
-    messages: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage())
-
-    collector = Collector(logging.WARNING)
+    (collector := BufferingHandler(sys.maxsize)).setLevel(logging.WARNING)
     with ExitStack() as stack:
         for reader in map(logging.getLogger, ("omni_rl.data", "omni_rl.engine.dataset.loader")):
             reader.addHandler(collector)
             stack.callback(reader.removeHandler, collector)
-        yield messages
+        yield collector.buffer

@@ -28,7 +28,7 @@ from omni_rl.engine.options.tools import DoctorOptions
 from omni_rl.engine.rollout.episodes import together
 from omni_rl.engine.rollout.event_loop import EventLoop
 from omni_rl.engine.storage.run_folder import package_versions
-from omni_rl.engine.train.preflight import default_tolerance, preflight
+from omni_rl.engine.train.preflight import TOLERANCES, preflight
 from omni_rl.losses.supervised import NllLoss
 from omni_rl.models.base import Model
 from omni_rl.models.families.tiny import build_tiny
@@ -124,7 +124,7 @@ class Stages:
         self._model = model = _tiny_model(options, self._folder / "model")
         options.learner.check_layout(model, options.cluster.learner_ranks)
         self._sampler.check_layout(model, options.cluster.sampler_ranks)
-        self._tolerance = default_tolerance(model, options.cluster.is_remote)
+        self._tolerance = TOLERANCES[model.dtype_name(options.cluster.is_remote)]
         self._loader = TaskLoader(TokenizedSplit(data.build().train, model, data), seed=0)
         self._stack.callback(self._loader.close)
         dtype = str(model.dtype).removeprefix("torch.")

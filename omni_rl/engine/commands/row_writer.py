@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 from omni_rl.backend import sampling_params
 from omni_rl.core.errors import BadRowError, OmniError, UserError
 from omni_rl.core.files import locked, read_optional, write_json
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.types import Group, Task
 from omni_rl.engine.dataset.loader import skip_or_raise
-from omni_rl.engine.evaluate.replies import digest
 from omni_rl.engine.evaluate.target import EvalTarget, open_target
 from omni_rl.engine.options.tools import RowWritingOptions
 from omni_rl.engine.report.progress import ProgressBar
@@ -164,4 +164,4 @@ def _chained(before: str, tasks: Sequence[Task]) -> str:
     for at in range(len(tasks)):
         with suppress(BadRowError):
             digests.append((at, tasks[at].digest))
-    return digest(before, digests)
+    return fingerprint(before, digests)

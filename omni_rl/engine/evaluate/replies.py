@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -116,7 +115,3 @@ class ReplyCache:
         messages = [(message.role, message.parts) for message in task.messages]
         gold = (task.answer, task.options, task.metadata) if self._reads_gold else ()
         return fingerprint(self._model_stamp, task.id, sample, messages, task.template, gold)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()

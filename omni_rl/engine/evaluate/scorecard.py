@@ -15,9 +15,10 @@ from typing import Any
 
 from omni_rl.core.errors import BadRowError, UserError, did_you_mean
 from omni_rl.core.files import write_atomically, write_json
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.options import DataOptions
 from omni_rl.core.types import MAX_CLIP_SECONDS, SAMPLE_RATE, Task
-from omni_rl.engine.evaluate.replies import Reply, as_trajectory, digest
+from omni_rl.engine.evaluate.replies import Reply, as_trajectory
 from omni_rl.engine.evaluate.scorer import (
     CONTROLS,
     EvalRow,
@@ -148,7 +149,7 @@ class Scorecard:
         scores, free = {}, {"timeout", "on_error", "weight", "percent", "higher_is_better"}
         for name, options in self.scorer.chosen.items():
             if score := self._scores.get(name):
-                keys = digest(options.model_dump_json(exclude=free))
+                keys = fingerprint(options.model_dump_json(exclude=free))
                 scores[name] = {"options": keys, "is_ratio": score.is_ratio, "terms": score.terms}
         return {"voices": {row.task.id: row.voice for row in self.rows}, "scores": scores}
 

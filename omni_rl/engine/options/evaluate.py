@@ -5,20 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    SerializeAsAny,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from omni_rl.backend import ClusterOptions, SamplerOptions
-from omni_rl.core.options import (
-    DataOptions,
-    EnvOptions,
-    Options,
-)
+from omni_rl.core.options import DataOptions, EnvOptions, Options
 from omni_rl.data.tables.text_files import Encoding
 from omni_rl.engine.options.shared import MAX_EPISODES, MAX_SAMPLES, ChosenMetrics, require_varied
 from omni_rl.models.options import ModelOptions

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    SerializeAsAny,
-)
+from pydantic import AfterValidator, Field, SerializeAsAny
 
 from omni_rl.backend import SamplerOptions
 from omni_rl.clients.options import require_own_keys
-from omni_rl.core.options import (
-    MetricOptions,
-    RewardOptions,
-)
+from omni_rl.core.options import MetricOptions, RewardOptions
 from omni_rl.metrics.accuracy import AccuracyOptions
 
 MAX_EPISODES = 1 << 17  # under way at once

@@ -16,10 +16,7 @@ from pydantic import (
 )
 
 from omni_rl.backend import ClusterOptions, LearnerOptions, LocalSamplerOptions, SamplerOptions
-from omni_rl.core.options import (
-    DataOptions,
-    Options,
-)
+from omni_rl.core.options import DataOptions, Options
 from omni_rl.engine.options.shared import MAX_SAMPLES, require_varied
 from omni_rl.models.options import ModelOptions
 
@@ -89,8 +86,7 @@ class PairsOptions(RowWritingOptions):
 
     @model_validator(mode="after")
     def _replies_differ(self) -> Self:
-        if self.sampler.temperature == 0:
-            raise ValueError("sampler.temperature=0 gives equal replies and no pair. Raise it.")
+        require_varied("pairs", self.pairs.samples, self.sampler)
         return self
 
 

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from pydantic import (
-    SerializeAsAny,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from omni_rl.algos.options import AlgoOptions
 from omni_rl.backend import (

@@ -21,7 +21,7 @@ from omni_rl.engine.storage.checkpoints import Checkpoints, CheckpointState
 from omni_rl.engine.storage.run_logger import RunLogger
 from omni_rl.engine.train.checkpointer import Checkpointer
 from omni_rl.engine.train.loop import Trainer
-from omni_rl.engine.train.preflight import default_tolerance, preflight
+from omni_rl.engine.train.preflight import TOLERANCES, preflight
 from omni_rl.engine.train.sources import BatchSource, LaggedSource, Rollouts, RolloutSource
 from omni_rl.engine.train.updates import Updater, needed_columns
 from omni_rl.engine.train.validator import Validator
@@ -93,7 +93,7 @@ def build_trainer(
 
     def check() -> None:
         publish(state.step)
-        tolerance = run.preflight_tolerance or default_tolerance(model, options.cluster.is_remote)
+        tolerance = run.preflight_tolerance or TOLERANCES[dtype]
         loop.run(preflight(loader, workers, sampler.temperature, tolerance))
 
     return trainer, check

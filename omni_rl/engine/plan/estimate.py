@@ -6,12 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from omni_rl.backend import (
-    ACTIVATIONS,
-    GATHERED,
-    GRADIENTS,
-    RankedSamplerOptions,
-)
+from omni_rl.backend import ACTIVATIONS, GATHERED, GRADIENTS, RankedSamplerOptions
 from omni_rl.core.options import BatchRewardOptions
 from omni_rl.core.types import SAMPLE_RATE
 from omni_rl.engine.options.train import TrainOptions

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from omni_rl.core.errors import UserError
+from omni_rl.core.options import PluginOptions
 from omni_rl.engine.options.paths import resolve_paths
 from omni_rl.engine.options.train import TrainOptions
 from omni_rl.engine.plan.estimate import Estimate, Parts, workload
@@ -60,19 +62,22 @@ def check_installed(options: TrainOptions, runs_later: bool = False) -> None:
     """A job may bring an environment of its own, so a machine that only prepares it warns."""
     parts = [options.cluster, options.sampler, options.learner, options.model, options.data]
     parts += [options.env, options.algo, options.loss]
-    missing = []
-    for part in (*parts, *options.reward.values(), *options.logger.values()):
+
+    def is_elsewhere() -> bool:
+        model = _open_for_backends(options)
+        return runs_later and (_on_login_node() or _needs_cluster(options, model))
+
+    require_installed([*parts, *options.reward.values(), *options.logger.values()], is_elsewhere)
+
+
+def require_installed(parts: Iterable[PluginOptions], is_elsewhere: Callable[[], bool]) -> None:
+    for part in parts:
         try:
             part.require_installed()
         except UserError as error:
-            missing.append(error)
-    if not missing:
-        return
-    model = _open_for_backends(options)
-    if not (runs_later and (_on_login_node() or _needs_cluster(options, model))):
-        raise missing[0]
-    for each in missing:
-        log.warning("%s", each)
+            if not is_elsewhere():
+                raise
+            log.warning("%s", error)
 
 
 def _open_for_backends(options: TrainOptions) -> Model | None:

@@ -29,8 +29,6 @@ T = TypeVar("T")
 class TokenChat:
     """Renders messages for a sampler of tokens. Each reply keeps its sampled `Turn`."""
 
-    takes_template = True
-
     def __init__(self, model: Model, sampler: Sampler, max_prompt_tokens: int) -> None:
         self._model, self._sampler = model, sampler
         self._max_prompt_tokens = min(max_prompt_tokens, model.context_length - 1)
@@ -39,20 +37,15 @@ class TokenChat:
             lambda messages, template: model.render(messages, json.loads(template))
         )
 
-    async def chat(
-        self,
-        messages: Sequence[Message],
-        params: SamplingParams,
-        template: Mapping[str, Any] | None = None,
-    ) -> Message:
-        prompt = self._render(tuple(messages), json.dumps(template))
+    async def chat(self, messages: Sequence[Message], params: SamplingParams) -> Message:
+        prompt = self._render(tuple(messages), json.dumps(params.template or None))
         if len(prompt) > self._max_prompt_tokens:
             raise PromptTooLongError(
                 f"The conversation has {len(prompt)} tokens, over the maximum context length of "
                 f"{self._max_prompt_tokens} (data.max_prompt_tokens, or the model's own)."
             )
         room = min(params.max_new_tokens, self._model.context_length - len(prompt))
-        turn = await self._sampler.sample(prompt, replace(params, max_new_tokens=room))
+        turn = await self._sampler.sample(prompt, replace(params, max_new_tokens=room, template={}))
         text = self._model.chat.decode(turn.ids if turn.truncated else turn.ids[:-1])
         if params.stop:
             turn, text = self._stopped(turn, params.stop) or (turn, text)
@@ -102,12 +95,10 @@ class EpisodePolicy:
         most = self._params.max_new_tokens
         if seed is None:
             seed = derive_seed(self._params.seed, next(self._replies))
-        params = replace(self._params, seed=seed, max_new_tokens=min(max_new_tokens or most, most))
-        variables = {**self._template, **(template or {})}
+        limit, variables = min(max_new_tokens or most, most), {**self._template, **(template or {})}
+        params = replace(self._params, seed=seed, max_new_tokens=limit, template=variables)
         if template and not isinstance(self._chat, TokenChat):
             raise UserError("This environment needs the chat template. Use sampler=torch or vllm.")
-        if variables and getattr(self._chat, "takes_template", False):
-            return await self._chat.chat(messages, params, variables)  # type: ignore[call-arg]
         return await self._chat.chat(messages, params)
 
 

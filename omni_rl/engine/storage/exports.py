@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
@@ -48,7 +47,7 @@ def lasting_name(export: Path) -> Path:
     return next(name for name in names if name.is_symlink() or not name.exists())
 
 
-def earlier_exports(export: Path) -> Iterator[Path]:
+def earlier_exports(export: Path) -> list[Path]:
     """Those that once had the name of `export`."""
     found = sorted(export.parent.glob(f"{export.name}-[0-9]*")) if read_marker(export) else []
-    return (each for each in found if not each.is_symlink() and read_marker(each))
+    return [each for each in found if not each.is_symlink() and read_marker(each)]

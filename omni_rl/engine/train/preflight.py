@@ -53,10 +53,6 @@ async def preflight(
         _judge(await _probe(loader.rows.model, workers, prompts, temperature), tolerance)
 
 
-def default_tolerance(model: Model, remote: bool = False) -> float:
-    return TOLERANCES[model.dtype_name(remote)]
-
-
 def _probe_prompts(loader: TaskLoader) -> list[Prompt]:
     """A few of the first training prompts, those with sound first. It consumes no rows."""
     split = loader.rows.split

@@ -31,10 +31,6 @@ Check = Callable[[], None]
 _CHUNK = 128  # rows in memory at once
 
 
-def _go_on() -> None:
-    pass
-
-
 @dataclass(frozen=True)
 class Validator:
     sets: Mapping[str, TokenizedSplit]
@@ -43,7 +39,7 @@ class Validator:
     scorers: Mapping[str, MetricScorer]  # by source
     updater: Updater
 
-    def run(self, step: int, may_stop: Check = _go_on) -> Validation:
+    def run(self, step: int, may_stop: Check = lambda: None) -> Validation:
         """Every set, with `step`'s weights. `may_stop` is called often, and raises on a signal."""
         scores: dict[str, dict[str, float]] = {}
         samples: list[Any] = []
@@ -65,7 +61,7 @@ class Validator:
         rows: TokenizedSplit,
         step: int,
         silent: bool = True,
-        may_stop: Check = _go_on,
+        may_stop: Check = lambda: None,
         name: str = "",
     ) -> Validation:
         """The chosen metrics of greedy replies. In a mixture, `name` starts with the source's."""
@@ -111,7 +107,7 @@ async def validate_answers(
     episodes: EpisodeRunner,
     scorer: MetricScorer,
     plan: EvalPlan,
-    may_stop: Check = _go_on,
+    may_stop: Check = lambda: None,
 ) -> Validation:
     """Each metric with its interval and its silent twin, and the episodes' own means."""
     evaluator = Evaluator(episodes, scorer, plan)

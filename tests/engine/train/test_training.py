@@ -16,7 +16,7 @@ from omni_rl.config import compose
 from omni_rl.core.errors import PreflightError
 from omni_rl.data.sets.sounds import SoundsOptions
 from omni_rl.engine.dataset.splits import open_splits
-from omni_rl.engine.train.preflight import _judge, _Probe, default_tolerance
+from omni_rl.engine.train.preflight import TOLERANCES, _judge, _Probe
 from omni_rl.engine.train.updates import learning_rate
 from omni_rl.learners.torch_learner import TorchLearner
 from omni_rl.media.audio import load_audio
@@ -242,9 +242,9 @@ def test_the_bf16_rounding_of_trained_weights_passes_the_preflight(tiny):
     with_sound = np.arange(16) < 8
     sampled = np.where(with_sound, heard, silent) + rounding
     probe = _Probe(sampled, with_sound, heard, heard, silent, False)
-    _judge(probe, default_tolerance(tiny("qwen2_5_omni", dtype="bfloat16")))
+    _judge(probe, TOLERANCES["bfloat16"])
     with pytest.raises(PreflightError, match="disagree"):
-        _judge(probe, default_tolerance(tiny("qwen2_5_omni", dtype="float32")))
+        _judge(probe, TOLERANCES["float32"])
 
 
 def test_sure_answers_do_not_hide_a_greedy_sampler():
@@ -367,4 +367,4 @@ def test_training_without_any_reward_is_refused(model, tmp_path, capsys):
 )
 def test_a_joined_cluster_s_tolerance_is_not_the_driver_s(tiny, device, dtype, tolerance):
     model = tiny("qwen2_5_omni", device=device, dtype=dtype)
-    assert default_tolerance(model, remote=True) == tolerance
+    assert TOLERANCES[model.dtype_name(remote=True)] == tolerance
