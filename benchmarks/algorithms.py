@@ -1,4 +1,4 @@
-"""Trains the demo's warm start with each algorithm, and prints the table of docs/algorithms.md.
+"""Trains the demo's warm start with each algorithm, and prints the table of docs/results.md.
 
 python benchmarks/algorithms.py DEMO_DIR data=audiomcq data.path=FOLDER
 """

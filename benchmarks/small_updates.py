@@ -53,6 +53,7 @@ def main(folder: Path) -> None:
     common += ["data=chat", f"data.path={folder}/train.jsonl", f"data.system={SYSTEM}"]
     common += [f"data.validation_path={folder}/dev.jsonl", "sampler.max_new_tokens=1"]
     load = AutoModelForCausalLM.from_pretrained
+    bases = {dtype: loss(load(BASE, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16)}
     print("| Run | Validation loss | Export | With `dtype=bfloat16` | Adapter, fp32 | bf16 |")
     print("|---|---|---|---|---|---|")
     for number, (name, words) in enumerate(RUNS.items()):
@@ -61,11 +62,11 @@ def main(folder: Path) -> None:
         after = run.metrics[-1]["val/loss"]
         last = f"checkpoint={run.dir}/checkpoints/best"
         halved = omni_rl.export(last, f"to={run.dir}/halved", "dtype=bfloat16")
-        losses = [loss(load(run.model)), loss(load(halved))]
+        shipped = [load(run.model), load(halved)]
         if (adapter := run.dir / "adapter").is_dir():
-            for dtype in (torch.float32, torch.bfloat16):
-                losses.append(loss(PeftModel.from_pretrained(load(BASE, dtype=dtype), adapter)))
-        kept = " | ".join(f"{(before - each) / (before - after):.0%}" for each in losses)
+            shipped += [PeftModel.from_pretrained(load(BASE, dtype=d), adapter) for d in bases]
+        gains = (bases[model.dtype] - loss(model) for model in shipped)
+        kept = " | ".join(f"{gain / (before - after):.0%}" for gain in gains)
         print(f"| {name} | {before:.3f} to {after:.3f} | {kept} |", flush=True)
 
 

@@ -45,8 +45,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-# The page on plugins uses packages that tests/plugins installs.
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "plugins"], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_valid_options(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_rewards(page)
@@ -80,7 +79,7 @@ def test_every_logged_metric_is_listed(tmp_path, monkeypatch, tiny, words):
     small = [f"model.path={tiny('qwen2_5_omni').folder}", "sampler.max_new_tokens=2", "run.steps=1"]
     small += ["algo.prompts_per_step=1", "data.validation_size=1", "run.export=false"]
     (logged,) = omni_rl.train(*small, *words).metrics
-    listed = set(re.findall(r"`([\w/]+)`", (ROOT / "docs/metrics.md").read_text()))
+    listed = set(re.findall(r"`([\w/]+)`", (ROOT / "docs/tracking.md").read_text()))
     general = {re.sub("format|exact_alnum|(?<=[/_])accuracy", "NAME", key) for key in logged}
     assert {key for key in general if listed.isdisjoint([key, key.removeprefix("val/")])} == set()
 

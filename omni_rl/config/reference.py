@@ -1,4 +1,4 @@
-"""Regenerates the tables of docs/configuration.md: `python -m omni_rl.config.reference`."""
+"""Regenerates the keys in docs/configuration.md: `python -m omni_rl.config.reference`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def updated(page: str) -> str:
 
 
 def _sections() -> Iterator[str]:
-    presets = Presets()
+    presets, explained = Presets(), set[tuple[str, str]]()
     for group in GROUPS:
         yield from _group_section(group, presets)
     commands: dict[str, list[str]] = {}
@@ -37,7 +37,7 @@ def _sections() -> Iterator[str]:
             yield "Those of `train`, with the values in `conf/demo.yaml`, and:"
             inherited = list(options_of(COMMANDS["train"].options_class))
             options = [option for option in options if option not in inherited]
-        yield _option_table(options)
+        yield _keys(options, explained)
 
 
 def _group_section(group: str, presets: Presets) -> Iterator[str]:
@@ -50,14 +50,14 @@ def _group_section(group: str, presets: Presets) -> Iterator[str]:
     if errors := [choice.error for choice in choices if choice.error]:
         raise UserError("\n".join(errors))
     yield f"## `{group}`"
-    yield _table(("Choice", "What it is"), [(f"`{c.name}`", c.summary) for c in choices])
+    yield "\n".join(_item(f"{group}={choice.name}", choice.summary) for choice in choices)
     if group not in BASES:
         return
     at = (group, "NAME") if group in LIST_GROUPS else (group,)
-    common = list(options_of(BASES[group], at))
+    common, explained = list(options_of(BASES[group], at)), set[tuple[str, str]]()
     if common:
-        yield f"Every `{group}` has these keys."
-        yield _option_table(common)
+        yield f"Every `{group}` has:"
+        yield _keys(common, explained)
     # An option that several choices share is shown once.
     owners: dict[tuple[str, ...], list[Option]] = {}
     # A reward that serves as a metric has its keys listed under `reward`.
@@ -69,24 +69,24 @@ def _group_section(group: str, presets: Presets) -> Iterator[str]:
             listed += [] if option in listed else [option]
     for names, options in owners.items():
         yield "With " + ", ".join(f"`{name}`" for name in names) + ":"
-        table = _option_table(options)
-        yield table.replace(".NAME.", f".{names[0]}.") if len(names) == 1 else table
+        keys = _keys(options, explained)
+        yield keys.replace(".NAME.", f".{names[0]}.") if len(names) == 1 else keys
 
 
-def _option_table(options: Iterable[Option]) -> str:
-    rows = [(f"`{o.name}`", f"`{show_value(o.default)}`", show_help(o)) for o in options]
-    return _table(("Key", "Default", "Meaning"), rows)
+def _keys(options: Iterable[Option], explained: set[tuple[str, str]]) -> str:
+    """A key that only has another default here is not explained again."""
+    lines = []
+    for option in options:
+        help = "" if (option.name, option.help) in explained else show_help(option)
+        explained.add((option.name, option.help))
+        lines.append(_item(f"{option.name}={show_value(option.default)}", help))
+    return "\n".join(lines)
 
 
-def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
-    lines = [header, ("---",) * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(_escape, line)) + " |" for line in lines)
-
-
-def _escape(cell: str) -> str:
-    """Markdown would take `|` for a column's end, and <answer> outside backticks for HTML."""
-    pieces = cell.replace("|", "\\|").split("`")
-    return "`".join(p if index % 2 else p.replace("<", "&lt;") for index, p in enumerate(pieces))
+def _item(name: str, text: str) -> str:
+    """Markdown would take <answer> outside backticks for HTML."""
+    pieces = (p if at % 2 else p.replace("<", "&lt;") for at, p in enumerate(text.split("`")))
+    return f"- `{name}`: {'`'.join(pieces)}".removesuffix(": ")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from omni_rl.testing import examples_of, stock_of
 
 
 def chosen(first, *others):
-    """The families of a costly test. The others run on request, as docs/models.md says."""
+    """The families of a costly test. The others run on request, as CONTRIBUTING.md says."""
     return [first, *others] if os.environ.get("OMNI_RL_TEST_ALL_FAMILIES") else [first]
 
 
