@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeFloat, create_model
+from pydantic import Field, NonNegativeFloat, create_model
 
 from omni_rl.core.errors import BadRowError
 from omni_rl.core.options import BatchRewardOptions, Device, RewardOptions
@@ -118,9 +118,13 @@ def options_for_function(function: Callable[..., Any]) -> type[FunctionRewardOpt
     defaults: dict[str, Any] = {}
     if base is BatchClassOptions:
         # A class that takes no device is counted on the host.
-        device = "auto" if any(p.name == "device" and p.default != "cpu" for p in free) else "cpu"
-        memory = function.memory_gb  # type: ignore[attr-defined]
-        defaults = {"device": (Device, device), "memory_gb": (NonNegativeFloat, memory)}
+        own = {"device": "cpu", "memory_gb": function.memory_gb}  # type: ignore[attr-defined]
+        own |= {p.name: p.default for p in free if p.name == "device" or p.default is not p.empty}
+        device = (
+            "auto" if own["device"] in ("cuda", None, inspect.Parameter.empty) else own["device"]
+        )
+        defaults["device"] = Device, Field(device, validate_default=True)
+        defaults["memory_gb"] = NonNegativeFloat, own["memory_gb"]
         free = [each for each in free if each.name not in defaults]
     fields = dict(_fields(base, free))
     options = create_model(

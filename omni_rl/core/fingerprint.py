@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from enum import Enum
 from functools import cached_property, lru_cache, partial
 from numbers import Number
 from pathlib import Path
@@ -24,7 +25,9 @@ from omni_rl.core.types import Media
 _REMEMBERED_BYTES = 64 << 20  # a larger file's hash is kept on disk, for later processes
 _SETTLED_SECONDS = 2  # a file that changed more recently could change again with equal times
 _HUB_BLOB = re.compile(r"/blobs/([0-9a-f]{64})$")  # the Hub's cache names a file by its SHA-256
-_NOT_CODE = {"_abc_impl", "__firstlineno__", "__slotnames__"}  # what Python itself notes on a class
+_NOTES = re.compile(
+    "_abc_|__(?!call__|init__|getitem__)"
+)  # what Python and libraries put on a class
 
 
 def fingerprint(*things: Any) -> str:
@@ -47,6 +50,8 @@ def _describe(thing: Any, home: str | None, within: tuple[int, ...]) -> str:
     match thing:
         case str() | NoneType() | np.generic() | re.Pattern() | range() | Number():
             return repr(thing)
+        case Enum():
+            return of((thing.name, thing.value))
         case Path():
             # A function may write to a file that it names.
             return str(thing) if home else _file_hash(thing)
@@ -81,9 +86,11 @@ def _describe(thing: Any, home: str | None, within: tuple[int, ...]) -> str:
             return of(np.asarray(thing))
         return repr(thing)  # numpy takes no tensor that is on a GPU, in bf16 or trainable
     if kind.__module__ == home or (home is None and callable(thing)):
-        own = [each for each in kind.__mro__ if each.__module__ == kind.__module__]
-        methods = [{n: m for n, m in vars(each).items() if n not in _NOT_CODE} for each in own]
-        return of((methods, {} if kind is thing else _attributes(thing)), kind.__module__)
+        if kind is not thing:
+            return of((kind, _attributes(thing)), kind.__module__)
+        own = (each for each in kind.__mro__ if each.__module__ == kind.__module__)
+        members = [item for each in own for item in vars(each).items()]
+        return of([item for item in members if not _NOTES.match(item[0])], kind.__module__)
     is_record = dataclasses.is_dataclass(kind) or isinstance(thing, BaseModel | SimpleNamespace)
     if kind is not thing and is_record:
         return of(_attributes(thing))

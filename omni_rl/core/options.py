@@ -146,6 +146,7 @@ class RewardOptions(PluginOptions):
     # True for a bare function, whose signature cannot show what it takes its arguments for.
     is_tried_by_check: ClassVar[bool] = False
     imported_files: ClassVar[Mapping[str, Path]] = {}  # by a reward in a user's file
+    not_built_from: ClassVar[set[str]] = {"weight", "on_error"}
     # As a metric.
     higher_is_better: ClassVar[bool] = True
     percent: ClassVar[bool] = False
@@ -157,7 +158,7 @@ class RewardOptions(PluginOptions):
     @property
     def build_key(self) -> tuple[type, str]:
         """Options that agree in this share one object, whether as a reward, a metric or both."""
-        return type(self), self.model_dump_json(exclude={"weight", "on_error"})
+        return type(self), self.model_dump_json(exclude=self.not_built_from)
 
     def check_task(self, task: Task) -> None:
         """Raise `BadRowError` for a row that this reward cannot judge, before it is sampled."""
@@ -177,6 +178,7 @@ class BatchRewardOptions(RewardOptions):
     """What it takes of that device."""
 
     free_on_resume = RewardOptions.free_on_resume | {"memory_gb"}
+    not_built_from = {"weight", *free_on_resume}
 
     def memory(self) -> float:
         """Estimated bytes on its device. Loads no weights."""

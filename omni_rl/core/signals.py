@@ -53,6 +53,10 @@ class StopRequest:
             raise stopped(self.signal_number, f"saved step {step}")
 
 
+# A run that gets a signal in its last step just ends. Its sweep learns of the signal from this.
+last_deferred = StopRequest()
+
+
 @contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
     """Inside the block, a signal is only recorded. A second Ctrl-C stops at once."""
@@ -61,34 +65,9 @@ def deferred_stop() -> Iterator[StopRequest]:
     def record(number: int, _: object) -> None:
         if request.signal_number == number == signal.SIGINT:
             raise KeyboardInterrupt
-        request.signal_number = request.signal_number or number
+        request.signal_number = last_deferred.signal_number = request.signal_number or number
         # Not through logging, whose lock the interrupted code may hold.
         os.write(2, b"\nStopping: this step will finish and be saved.\n")
 
     with handling(STOP_SIGNALS, record):
         yield request
-
-
-@contextmanager
-def watch_stop_signals() -> Iterator[Callable[[], int]]:
-    """Yield a function that returns a stop signal received since its last call, or 0.
-
-    It reads Python's wakeup fd, so it also sees signals that the training loop has handled.
-    """
-    reading, writing = os.pipe()
-    with ExitStack() as stack:
-        for end in (reading, writing):
-            os.set_blocking(end, False)
-            stack.callback(os.close, end)
-        if on_main_thread():
-            earlier = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-            stack.callback(signal.set_wakeup_fd, earlier)
-
-        def received() -> int:
-            try:
-                numbers = os.read(reading, 1 << 16)
-            except BlockingIOError:
-                return 0
-            return next((number for number in numbers if number in STOP_SIGNALS), 0)
-
-        yield received

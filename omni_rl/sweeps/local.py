@@ -14,7 +14,7 @@ from typing import Any
 import submitit
 
 from omni_rl.core.errors import StoppedError
-from omni_rl.core.signals import blocking, deferred_stop, stopped, watch_stop_signals
+from omni_rl.core.signals import blocking, deferred_stop, last_deferred, stopped
 from omni_rl.sweeps.options import LocalLauncher
 from omni_rl.sweeps.points import Outcome, Point
 from omni_rl.sweeps.submitters import LocalSubmitter
@@ -26,20 +26,20 @@ _PAUSE = 0.1  # seconds between polls of the jobs
 
 def run_sequentially(points: Sequence[Point]) -> None:
     """Run the points in this process. A failure ends one point; a stop signal ends the sweep."""
-    with watch_stop_signals() as received:
-        for point in points:
-            if number := received():  # it came in the previous point's last step
-                raise stopped(number, "the sweep has stopped")
-            log.info("%s", point.title)
-            try:
-                point.run(point.options())
-                point.record_outcome(Outcome("finished"))
-            except StoppedError as stop:
-                point.record_outcome(Outcome("stopped", str(stop), stop.exit_status))
-                raise
-            except Exception as error:
-                point.record_outcome(Outcome.of(error))
-            gc.collect()  # the next point needs the memory of this one's model
+    last_deferred.signal_number = 0
+    for point in points:
+        if number := last_deferred.signal_number:  # it came in the previous point's last step
+            raise stopped(number, "the sweep has stopped")
+        log.info("%s", point.title)
+        try:
+            point.run(point.options())
+            point.record_outcome(Outcome("finished"))
+        except StoppedError as stop:
+            point.record_outcome(Outcome("stopped", str(stop), stop.exit_status))
+            raise
+        except Exception as error:
+            point.record_outcome(Outcome.of(error))
+        gc.collect()  # the next point needs the memory of this one's model
 
 
 def run_in_processes(points: Sequence[Point], launcher: LocalLauncher, logs: Path) -> None:

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, partial, wraps
@@ -98,3 +100,18 @@ def in_a_notebook(code):
 )
 def test_a_function_is_known_by_the_values_that_it_uses(make):
     assert fingerprint(make(1.0)) == fingerprint(make(1.0)) != fingerprint(make(0.25))
+
+
+def test_a_module_s_own_classes_cost_little_and_are_the_same_in_every_process(tmp_path):
+    script = """
+import enum, pydantic
+from omni_rl.core.fingerprint import fingerprint
+class Settings(pydantic.BaseModel):
+    words: int = 3
+SETTINGS, Grade = Settings(), enum.Enum("Grade", list("ABCDEFGHIJKL"))
+def reward(task, trajectory):
+    return Grade.A.value + SETTINGS.words + Settings.model_validate({}).words
+print(fingerprint(reward))
+"""
+    found = {subprocess.check_output([sys.executable, "-c", script], timeout=60) for _ in range(2)}
+    assert len(found) == 1

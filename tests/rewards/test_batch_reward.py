@@ -209,3 +209,15 @@ def test_turning_gradients_off_changes_nothing(model, tmp_path):
     with torch.no_grad():
         inside = run("inside", careless)
     assert_same_run(inside, run("plain", varied))
+
+
+def test_a_constructor_s_own_defaults_count():
+    class Large(BatchReward):
+        def __init__(self, device="cuda:1", memory_gb=3.0): ...
+        def score(self, groups): ...
+
+    options = options_for_function(Large)
+    assert options(device="cpu").memory() == 3e9
+    assert options(device="cpu").build_key == options(device="cpu", timeout=900).build_key
+    with pytest.raises(ValueError, match="'auto', 'cpu' or 'cuda'"):
+        options()

@@ -59,7 +59,10 @@ def export_run(checkpoint: Path, folder: Path, options: TrainOptions) -> None:
     """Write RUN/model, and RUN/adapter for LoRA."""
     trained = Trained.open(checkpoint, options.model, options.learner)
     for name in ["model", "adapter"] if options.learner.lora.rank else ["model"]:
-        trained.export(folder / name, name == "adapter", "auto", options.run.preflight_tolerance)
+        marker, tolerance = read_marker(folder / name), options.run.preflight_tolerance
+        is_same = marker.get("checkpoint") == tensors_fingerprint(checkpoint)
+        dtype = marker.get("dtype", "auto") if is_same else "auto"  # the user may have halved it
+        trained.export(folder / name, name == "adapter", dtype, tolerance)
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ class Trained:
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
             if keep_as:
                 keep_as.unlink(missing_ok=True)
+                log.info("The earlier export is kept as %s, for runs that began from it.", keep_as)
         if is_own_export(to):
             replace_link(lasting_name(to), to)
         amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

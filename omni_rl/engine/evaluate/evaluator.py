@@ -28,7 +28,7 @@ class EvalPlan:
     @property
     def batch_rows(self) -> int:
         """Several times the concurrency, since the sampler runs dry at the end of each batch."""
-        return max(BATCH_ROWS, 4 * self.concurrency)
+        return -(-max(BATCH_ROWS, 4 * self.concurrency) // self.samples)
 
 
 class Evaluator:
@@ -48,16 +48,19 @@ class Evaluator:
     async def run(self, tasks: Iterable[tuple[int, Task]]) -> list[EvalRow]:
         """`tasks` come with their indices, and are read as they are needed."""
         pending, rows = iter(tasks), []
-        while batch := await self._ask(islice(pending, self._plan.batch_rows)):
-            groups = [group for ways in batch.values() for group in ways.values()]
-            if self._episodes.rewards is not None:
-                scored = iter(await self._episodes.rewards.score(groups))
-                batch = {at: {way: next(scored) for way in ways} for at, ways in batch.items()}
-            self.samples += [ways[HEARD] for ways in batch.values()][: _SAMPLES - len(self.samples)]
-            rows += await self._scorer.count(
-                [(at, {way: _replies(g) for way, g in ways.items()}) for at, ways in batch.items()]
-            )
+        while done := await self._count(await self._ask(islice(pending, self._plan.batch_rows))):
+            rows += done
         return rows
+
+    async def _count(self, batch: dict[int, dict[str, Group]]) -> list[EvalRow]:
+        if batch and (rewards := self._episodes.rewards) is not None:
+            scored = iter(
+                await rewards.score([g for ways in batch.values() for g in ways.values()])
+            )
+            batch = {at: {way: next(scored) for way in ways} for at, ways in batch.items()}
+        self.samples += [ways[HEARD] for ways in batch.values()][: _SAMPLES - len(self.samples)]
+        asked = [(at, {way: _replies(g) for way, g in ways.items()}) for at, ways in batch.items()]
+        return await self._scorer.count(asked) if asked else []
 
     async def _ask(self, tasks: Iterator[tuple[int, Task]]) -> dict[int, dict[str, Group]]:
         """By index, each row's episodes as it is and in each control."""

@@ -130,20 +130,25 @@ def test_eval_takes_a_checkpoint_as_it_takes_its_export(run, tmp_path):
     assert replies[0] == replies[1] and len(replies[0]) == 3
 
 
-def test_an_export_over_a_run_s_own_keeps_the_earlier_one(tiny, tmp_path):
+def test_an_export_over_a_run_s_own_keeps_the_earlier_one(tiny, tmp_path, test_rewards):
     more = ("algo=sft", "run.steps=2", "run.save_every=1", "data.validation_size=0")
     run = train(tiny(FAMILIES[0]), tmp_path, *more)
     before = TensorFiles(run / "model").fingerprint()
     assert main(["export", f"checkpoint={run}/checkpoints/step_1", f"to={run}/model"]) == 0
     assert TensorFiles(run / "model-2").fingerprint() == before
     assert (run / "model-1").resolve() == run / "model"
+    halve = [f"checkpoint={run}/checkpoints/step_2", f"to={run}/model", "dtype=bfloat16"]
+    assert main(["export", *halve]) == 0
+    kept = sorted(run.glob("model*"))
+    train(tiny(FAMILIES[0]), tmp_path, *more)
+    assert sorted(run.glob("model*")) == kept and read_marker(run / "model")["dtype"] == "bfloat16"
     # A GPU would round it to bf16, and the base model has nothing to lose by that.
-    folders = (run / "model", tiny(FAMILIES[0]).folder)
+    folders = (run / "model-2", tiny(FAMILIES[0]).folder)
     models = (AutoModelOptions(path=str(folder)).build() for folder in folders)
     assert [each.dtype_name(remote=True) for each in models] == ["float32", "bfloat16"]
 
 
-def test_stock_generate_is_greedy_as_validation_was(tiny, tmp_path):
+def test_stock_generate_is_greedy_as_validation_was(tiny, tmp_path, test_rewards):
     model = tiny(FAMILIES[0])
     base = shutil.copytree(model.folder, tmp_path / "base")
     sampling = {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "pad_token_id": 3}
@@ -155,7 +160,7 @@ def test_stock_generate_is_greedy_as_validation_was(tiny, tmp_path):
     }
 
 
-def test_a_probe_that_fails_does_not_cost_the_checkpoint(tiny, tmp_path, monkeypatch):
+def test_a_probe_that_fails_does_not_cost_the_checkpoint(tiny, tmp_path, monkeypatch, test_rewards):
     def fail(model):
         raise torch.OutOfMemoryError("no room")
 
