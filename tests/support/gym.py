@@ -45,6 +45,7 @@ def mixed_run(folder):
     build_tiny("qwen2_5_omni", folder / "base", texts=[asked[0]["content"]])
     sft = ["algo=sft", "data=chat", f"data.path={write_rows(folder / 'guesses.jsonl', guesses)}"]
     sft += ["algo.prompts_per_step=2", "optim.lr=3e-3", "run.steps=80", "data.validation_size=0"]
+    sft += ["run.text_only=true"]
     assert main([f"model.path={folder / 'base'}", f"run.dir={folder / 'sft'}", *sft]) == 0
     return [
         *gym_words(write_rows(folder / "rows.jsonl", rows), "mcqa", "workplace_assistant"),
