@@ -28,7 +28,7 @@ SMALL = ["algo.prompts_per_step=2", "optim.lr=0.05", "optim.warmup_steps=0", "mo
 OMNI = [*SMALL, "model.path=base", "sampler.max_new_tokens=3", "learner.lora.rank=1"]
 SOUNDS = ["data=sounds", "data.validation_size=2"]
 RUNS = {
-    "csv": [*OMNI, "algo=sft", "data=asr", f"data.path={DATA}/cp1252.csv"],
+    "csv": [*OMNI, "algo=sft", "data=asr", f"data.path={DATA}/cp1252.csv", "data.encoding=cp1252"],
     "chat": [*OMNI, "algo=sft", "data=chat", f"data.path={DATA}/chat.jsonl"],
     "mixture": [
         *(*OMNI, "algo=sft", "data=mix"),
@@ -39,7 +39,7 @@ RUNS = {
     "sharded": [*OMNI, *SOUNDS, "algo=sft", "cluster=ray", "cluster.workers_per_node=2"],
     "whisper": [
         *(*SMALL, "recipe=asr_whisper", "model.path=whisper_base", f"data.path={DATA}/splits"),
-        "algo.group_size=2",
+        *("algo.group_size=2", "data.validation_size=4"),
     ],
 }
 EXPORTED = "whisper"
