@@ -35,6 +35,7 @@ def split_rows(folder: Path) -> dict[str, list[Task]]:
 def sft(base: Path, folder: Path, data: Splits, seed: int, accuracy: float, every: int) -> Path:
     """Trains until validation reaches `accuracy`."""
     words = ["algo=sft", f"model.path={base}", f"run.dir={folder}", f"run.seed={seed}", *SHARED]
+    words += ["run.text_only=true"]  # the teacher only reads
     for steps in range(every, 2000, every):
         run = omni_rl.train(*words, "optim.lr=1e-3", f"run.steps={steps}", data=data)
         if run.metrics[-1]["val/accuracy"] >= accuracy:

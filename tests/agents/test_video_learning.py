@@ -43,7 +43,7 @@ def test_grpo_teaches_a_small_model_to_use_the_tools(tmp_path):
             return tmp_path / name / "model"
 
         sft = ("algo=sft", "data=chat", f"data.path={tmp_path / 'turns.jsonl'}", "optim.lr=2e-3")
-        sft += ("data.turns=last",)  # each turn has its own row
+        sft += ("data.turns=last", "run.text_only=true")  # each turn has its own row
         warm = train(tmp_path / "base", "sft", *sft, "data.validation_size=0", "run.steps=500")
         agent = train(
             warm, "grpo", *task, "optim.lr=2e-4", "run.steps=30", "algo.prompts_per_step=4"
