@@ -172,7 +172,7 @@ def _task_and_trajectory(function: Callable[..., Any]) -> list[str]:
 
 def _is_taken(base: type[RewardOptions], name: str) -> bool:
     ours = {"function", "own_options", "build", "check_task", "seconds_allowed", "file_version"}
-    ours |= {"build_key", "memory"} if base is BatchClassOptions else {"build_key"}
+    ours |= {"build_key", "input_fingerprints", *["memory"] * (base is BatchClassOptions)}
     return name in {*base.model_fields, *ours}
 
 

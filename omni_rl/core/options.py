@@ -23,6 +23,7 @@ from pydantic import (
     SerializeAsAny,
 )
 
+from omni_rl.core.fingerprint import fingerprint
 from omni_rl.core.objective import KlPenalty
 from omni_rl.core.protocols import BatchReward, Env, Logger, Loss, Metric, Reward, RunInfo
 from omni_rl.core.types import Splits, Task
@@ -159,6 +160,11 @@ class RewardOptions(PluginOptions):
     def build_key(self) -> tuple[type, str]:
         """Options that agree in this share one object, whether as a reward, a metric or both."""
         return type(self), self.model_dump_json(exclude=self.not_built_from)
+
+    def input_fingerprints(self, name: str) -> Mapping[str, str]:
+        """Fingerprints of the files that it reads, by a phrase for them. A resume compares them."""
+        files = self.imported_files
+        return {f"the files that the reward {name} imports": fingerprint(files)} if files else {}
 
     def check_task(self, task: Task) -> None:
         """Raise `BadRowError` for a row that this reward cannot judge, before it is sampled."""

@@ -87,12 +87,13 @@ class EditCounter:
     def edits(self, task: Task, trajectory: Trajectory) -> Counts:
         """The edits that turn the nearest gold answer into the reply's, and that gold's length."""
         answer = parse_reply(trajectory.response).answer
-        return min((self._edits(gold, answer) for gold in task.golds), key=self.reduce)
+        return min((self.between(gold, answer) for gold in task.golds), key=self.reduce)
 
-    def _edits(self, *texts: str) -> Counts:
+    def between(self, *texts: str) -> Counts:
+        """The same for two texts, the reference first."""
         import jiwer
 
-        reference, hypothesis = map(self._spaced, texts)
+        reference, hypothesis = map(self.spaced, texts)
         align = jiwer.process_words if self.unit == "word" else jiwer.process_characters
         found = align(reference, hypothesis)
         return {
@@ -100,7 +101,7 @@ class EditCounter:
             "length": found.substitutions + found.deletions + found.hits,
         }
 
-    def _spaced(self, text: str) -> str:
+    def spaced(self, text: str) -> str:
         text = self.normalize(text)
         if not self.segmented:
             text = space_out(text) if self.unit == "word" else close_up(text)

@@ -131,8 +131,7 @@ class RunPlan:
             parts = other.files.fingerprint(), settings_fingerprint(other.folder)
             inputs[f"the files of {key}"] = fingerprint(parts)
         for name, reward in self.options.reward.items():
-            if files := reward.imported_files:
-                inputs[f"the files that the reward {name} imports"] = fingerprint(files)
+            inputs |= reward.input_fingerprints(name)
         return inputs
 
     def try_parts(self) -> None:

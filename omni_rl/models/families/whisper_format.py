@@ -59,7 +59,7 @@ class WhisperFormat(PromptFormat):
         self._language = None
         if language or saved_language:
             try:
-                self._language = self._code(language or saved_language)
+                self._language = self.code(language or saved_language)
             except ValueError as error:
                 source = "model.language" if language else f"Give model.language, or mend {file}"
                 raise UserError(f"{source}: {error}") from None
@@ -123,7 +123,7 @@ class WhisperFormat(PromptFormat):
     def _row_language(self, given: object) -> str:
         if given is not None and given != "":
             try:
-                return self._code(given)
+                return self.code(given)
             except ValueError as error:
                 raise BadRowError(f"its language {error}") from None
         language = self._language or "en"
@@ -135,7 +135,7 @@ class WhisperFormat(PromptFormat):
             )
         return language
 
-    def _code(self, given: object) -> str:
+    def code(self, given: object) -> str:
         """Whisper's code for a language that is spelled like en, EN, en-US, en_US or english."""
         known = self._languages.keys() or {"en"}
         name = str(given).strip().lower().removeprefix("<|").removesuffix("|>")
