@@ -19,6 +19,9 @@ _FIXES = {
     errno.EROFS: "Use a path that can be written.",
 }
 
+# Ends the refusal of a row that has no gold text.
+WITHOUT_TEXT = "For speech that has no transcripts, use recipe=asr_adapt."
+
 
 class OmniError(Exception):
     """A failure that its message explains."""

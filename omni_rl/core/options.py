@@ -146,6 +146,7 @@ class RewardOptions(PluginOptions):
     free_on_resume = frozenset({"timeout", "on_error"})
     # True for a bare function, whose signature cannot show what it takes its arguments for.
     is_tried_by_check: ClassVar[bool] = False
+    is_label_free: ClassVar[bool] = False  # made for rows that have no gold answer
     imported_files: ClassVar[Mapping[str, Path]] = {}  # by a reward in a user's file
     not_built_from: ClassVar[set[str]] = {"weight", "on_error"}
     # As a metric.

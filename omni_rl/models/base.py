@@ -21,7 +21,16 @@ from torch import Tensor, nn
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_optional
 from omni_rl.core.hub import locate
-from omni_rl.core.types import SAMPLE_RATE, Floats, Media, MediaSpan, Message, Prompt, Waveform
+from omni_rl.core.types import (
+    SAMPLE_RATE,
+    Floats,
+    Media,
+    MediaSpan,
+    Message,
+    Prompt,
+    Task,
+    Waveform,
+)
 from omni_rl.media.pictures import Pixels
 from omni_rl.models.chat import GENERATION_CONFIG, SAMPLING_KEYS, ChatFormat, PromptFormat
 from omni_rl.models.forward.attention import ATTENTION_NAME
@@ -176,6 +185,10 @@ class Model(ABC):
     def as_exported(self, message: Message) -> Message:
         """`message` as the export would take it, whatever shortcut training takes."""
         return message
+
+    def with_language(self, task: Task) -> Task:
+        """`task`, naming the language that this model takes it to be in, for rewards to see."""
+        return task
 
     def language_of(self, prompt: Prompt) -> str | None:
         """The language that `prompt` names, in a family whose export must name it too."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import NonNegativeFloat
 
-from omni_rl.core.errors import BadRowError
+from omni_rl.core.errors import WITHOUT_TEXT, BadRowError
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
@@ -23,7 +23,8 @@ def exact_alnum_reward(task: Task, trajectory: Trajectory) -> float:
 
 def require_gold(task: Task) -> None:
     if not task.answer.strip():
-        raise BadRowError(f"{task.label} has no gold answer. Give it one, or another reward.")
+        fix = "Give it one, or another reward." + f" {WITHOUT_TEXT}" * task.audible
+        raise BadRowError(f"{task.label} has no gold answer. {fix}")
 
 
 class FormatOptions(RewardOptions):

@@ -24,6 +24,8 @@ class ConsensusOptions(RewardOptions):
     max_repeats: PositiveInt = 4
     """A reply that says a word or phrase more often in a row is a loop, and gets 0."""
 
+    is_label_free = True
+
     def build(self) -> Reward:
         return Consensus(self.max_repeats)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Literal
 
-from omni_rl.core.errors import BadRowError
+from omni_rl.core.errors import WITHOUT_TEXT, BadRowError
 from omni_rl.core.options import RewardOptions
 from omni_rl.core.protocols import Reward
 from omni_rl.core.types import Task, Trajectory
@@ -34,7 +34,10 @@ class _ErrorRateRewardOptions(SegmentedOption, RewardOptions):
 
     def check_task(self, task: Task) -> None:
         if not task.has_gold:
-            raise BadRowError(f"{task.label} has no transcript. Give it one, or another reward.")
+            raise BadRowError(
+                f"{task.label} has no transcript, which reward=[{self.plugin}] needs. Give it one, "
+                f"or leave such rows out with data.on_bad_row=skip. {WITHOUT_TEXT}"
+            )
 
 
 class WerRewardOptions(_ErrorRateRewardOptions):

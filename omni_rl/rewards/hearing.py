@@ -46,6 +46,7 @@ class HearingOptions(BatchRewardOptions):
     """Seconds that one batch may take."""
 
     free_on_resume = BatchRewardOptions.free_on_resume | {"cache"}
+    is_label_free = True
 
     @field_validator("path")
     @classmethod

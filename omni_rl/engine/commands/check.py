@@ -37,7 +37,8 @@ def check(options: TrainOptions) -> None:
         _print(f"The run in {plan.folder} resumes after step {plan.resumes_after}.")
     skipped = f" {report.bad_rows:,} bad rows will be skipped." if report.bad_rows else ""
     doubts = [*dict.fromkeys(each.getMessage() for each in warnings)]
-    doubts += report.doubts(options.algo.trains_on)
+    is_label_free = {each.is_label_free for each in options.reward.values()} == {True}
+    doubts += report.doubts(options.algo.trains_on, is_label_free)
     if options.algo.trains_on == "rollouts" and (row := report.train.example):
         doubts += _try_rewards(options, row, model)
     for doubt in doubts:

@@ -77,7 +77,7 @@ class DataReport:
     def bad_rows(self) -> int:
         return sum(report.bad_rows for report in (self.train, *self.validation.values()))
 
-    def doubts(self, source: str) -> Iterator[str]:
+    def doubts(self, source: str, is_label_free: bool = False) -> Iterator[str]:
         """What a run would accept, though it may not be meant. `source` is the algorithm's."""
         splits = (self.train, *self.validation.values())
         rows = sum(len(split.prompt_tokens) for split in splits)
@@ -88,15 +88,16 @@ class DataReport:
                 f"{shared:,} validation rows have the same sound as a training row, in a copy or a "
                 "row that the run does not scan. Remove them: they are listed above."
             )
-        is_judged = self.options.headline_rule != "environment"
+        is_judged = self.options.headline_rule != "environment" and not is_label_free
         if (silent := sum(split.without_sound for split in splits)) == rows:
             yield "No row has any sound. If there are clips, name their column: data.columns.audio."
         elif silent:
             yield f"{silent:,} of {rows:,} rows have no sound."
         if source == "rollouts" and is_judged and (count := self.train.without_answer):
+            role = "text" if "text" in getattr(self.options, "usual_columns", ()) else "answer"
             yield (
                 f"{count:,} training rows have no gold answer, so a reward that needs one will "
-                "stop the run. If they have one, name its column: data.columns.answer."
+                f"stop the run. If they have one, name its column: data.columns.{role}."
             )
 
     def require_usable(self) -> None:

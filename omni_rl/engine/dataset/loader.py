@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.errors import WITHOUT_TEXT, BadRowError, UserError
 from omni_rl.core.options import DataOptions
 from omni_rl.core.seeds import derive_seed
 from omni_rl.core.types import Example, Prompt, Task, merge_turns
@@ -165,7 +165,10 @@ class TokenizedSplit:
         if task.demonstration is not None:
             turns.append(self._example(task, row.prompt, task.demonstration))
         if not turns:
-            raise BadRowError("this algorithm needs a reply to train on, which the row lacks.")
+            hint = f" {WITHOUT_TEXT}" * task.audible
+            raise BadRowError(
+                f"this algorithm needs a reply to train on, which the row lacks.{hint}"
+            )
         return merge_turns(turns)
 
     def _example(self, task: Task, prompt: Prompt, text: str) -> Example:

@@ -41,6 +41,7 @@ class Scan:
     split_hashes: NDArray[np.uint64]  # hash(seed, id) per good row; the lowest are held out
     families: Indices  # per good row, the first good row that must stay on its side of the split
     traces: Traces  # of the good rows
+    without_gold: Sequence[Task]  # the first such row, if there is one
 
 
 def scan_rows(data: DataOptions, stored: Sequence[Task], strict: bool) -> Scan:
@@ -54,7 +55,10 @@ def scan_rows(data: DataOptions, stored: Sequence[Task], strict: bool) -> Scan:
     if strict and len(found["repeats"]):
         unique[int(found["repeats"][0])]  # raises
     good, hashes, families = (found[name] for name in ("good", "split_hashes", "families"))
-    return Scan(unique, found["digest"].tobytes().hex(), good, hashes, families, Traces.of(found))
+    digest, without_gold = found["digest"].tobytes().hex(), found["without_gold"].tolist()
+    return Scan(
+        unique, digest, good, hashes, families, Traces.of(found), [tasks[at] for at in without_gold]
+    )
 
 
 def is_large_table(tasks: Sequence[Task]) -> TypeGuard[TableTasks]:
@@ -115,6 +119,7 @@ def _scan(data: DataOptions, tasks: Sequence[Task], strict: bool, may_fork: bool
     columns = {"good": good, "split_hashes": draws, "families": families}
     return {name: each[is_first] for name, each in columns.items()} | {
         **vars(traces.where(is_first)),
+        "without_gold": np.asarray(whole.without_gold[:1]),
         "repeats": good[repeats],
         "firsts": good[earlier[repeats]],
         "digest": np.frombuffer(digest.digest(), np.uint8),
@@ -131,6 +136,7 @@ class _Chunk:
         # As in `Traces`, but a clip's owner is its row in the table.
         self.speakers, self.recordings, self.files = array("Q"), array("Q"), array("Q")
         self.owners, self.starts, self.ends = array("q"), array("q"), array("q")
+        self.without_gold = array("q")  # the first such row
         self.digests = bytearray()
         self.first_fault = ""
 
@@ -147,6 +153,8 @@ class _Chunk:
         if task.family:
             self.ties.append(text_hash(task.family))
             self.tied_rows.append(index)
+        if not (task.has_gold or self.without_gold):
+            self.without_gold.append(index)
         self.good.append(index)
         self.keys.append(row_key(task))
         self.speakers.append(_name_hash(speaker_of(task)))

@@ -36,6 +36,7 @@ class ScannedSplits(Splits):
     trained: Traces = field(default_factory=Traces)  # of each training row that was scanned
     shares: Sequence[Share] = ()  # of a mixture's sources in `train`
     notes: Sequence[str] = ()  # what the two sides shared, and what became of it
+    without_gold: Sequence[Task] = ()  # the first such row of each set's training rows
 
 
 def open_splits(data: DataOptions, built: Splits | None = None) -> ScannedSplits:
@@ -174,7 +175,10 @@ class _Set:
         # With its speakers, even where they were not kept apart.
         traces = self.rows if self.rows.speakers.any() else self._scan.traces
         trained, notes = traces.where(self._trains), tuple(self._notes)
-        return ScannedSplits(tasks, self._validation, self._digest, trained, notes=notes)
+        without_gold = self._scan.without_gold
+        return ScannedSplits(
+            tasks, self._validation, self._digest, trained, (), notes, without_gold
+        )
 
     def _traces(self, scan: Scan) -> Traces:
         if self._data.keep_apart == "speakers":
@@ -204,7 +208,7 @@ class _Set:
 def _join_sources(data: DataOptions, parts: Mapping[str, ScannedSplits]) -> ScannedSplits:
     """A source's name goes in front of its rows' ids."""
     train: list[Sequence[Task]] = []
-    sets, shares, trained = {}, [], []
+    sets, shares, trained, without_gold = {}, [], [], []
     for name, part in parts.items():
         for label, rows in part.validation.items():
             key = name if len(part.validation) == 1 else f"{name}/{label}"
@@ -218,9 +222,12 @@ def _join_sources(data: DataOptions, parts: Mapping[str, ScannedSplits]) -> Scan
             shares.append(Share(sum(map(len, train)), len(part.train), weight))
             train.append(mapped(partial(_of_source, name), part.train))
             trained.append(part.trained)
+            without_gold += [_of_source(name, task) for task in part.without_gold]
     digest = "".join(part.digest for part in parts.values())
     notes = tuple(dict.fromkeys(note for part in parts.values() for note in part.notes))
-    return ScannedSplits(concatenated(train), sets, digest, Traces.joined(trained), shares, notes)
+    return ScannedSplits(
+        concatenated(train), sets, digest, Traces.joined(trained), shares, notes, without_gold
+    )
 
 
 def _of_source(name: str, task: Task) -> Task:

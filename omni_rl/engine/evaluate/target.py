@@ -57,7 +57,9 @@ def open_target(
         added = {file.name: file for file in adapter.glob("adapter_*")} if adapter else {}
         stamp = fingerprint(model.files.fingerprint(), settings_fingerprint(model.folder), added)
         chat = TokenChat(model, built, data.max_prompt_tokens)
-        yield EvalTarget(chat, loop, lambda t: render_task(t, model, data).task, stamp)
+        yield EvalTarget(
+            chat, loop, lambda t: render_task(model.with_language(t), model, data).task, stamp
+        )
 
 
 def _decodable(task: Task, data: DataOptions) -> Task:

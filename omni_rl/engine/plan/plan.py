@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,6 +92,7 @@ def plan_run(
             plan.require_media()
         if strict:
             plan.require_first_rows_fit()
+            plan.require_gold()
     return plan
 
 
@@ -156,12 +158,17 @@ class RunPlan:
         def as_exported(task: Task) -> Task:
             return replace(task, messages=tuple(map(self.model.as_exported, task.messages)))
 
-        rows = self.options.with_row_checks(splits)
+        spoken = partial(mapped, self.model.with_language)
+        sets = {name: spoken(each) for name, each in splits.validation.items()}
+        rows = self.options.with_row_checks(Splits(spoken(splits.train), sets))
         return Splits(rows.train, {n: mapped(as_exported, s) for n, s in rows.validation.items()})
 
-    def tokenized(self) -> tuple[TokenizedSplit, dict[str, TokenizedSplit]]:
-        """The training rows and each validation set's."""
-        rows, replies = self.as_used(self.splits), REPLIES_PER_ROW[self.options.algo.trains_on]
+    def tokenized(
+        self, splits: Splits | None = None
+    ) -> tuple[TokenizedSplit, dict[str, TokenizedSplit]]:
+        """The training rows and each validation set's. By default, the run's."""
+        rows = self.as_used(splits or self.splits)
+        replies = REPLIES_PER_ROW[self.options.algo.trains_on]
         limits = self.model, self.options.data, replies, self.context
         sets = {name: TokenizedSplit(each, *limits) for name, each in rows.validation.items()}
         return TokenizedSplit(rows.train, *limits), sets
@@ -182,6 +189,13 @@ class RunPlan:
                 "their column with data.columns.audio. To train on text alone, give "
                 "run.text_only=true."
             )
+
+    def require_gold(self) -> None:
+        """If a reward or the algorithm needs a gold text, refuse a row that has none now."""
+        if self.options.data.on_bad_row == "error" and not self.resumes_after:
+            rows, _ = self.tokenized(Splits(self.splits.without_gold))
+            for index in range(len(rows.split)):
+                rows.accept(index, rows.read(index))
 
     def require_first_rows_fit(self) -> None:
         """Read the first rows now if the sampler has less room than the data's own limit."""

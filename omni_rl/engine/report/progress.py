@@ -80,6 +80,14 @@ class TrainingDisplay:
         ]
         if scores:
             log.info("step %d  %s", step, "  ".join(scores))
+        elif rewards := [
+            f"{val_key(of_set, name)} {value:.3f}"
+            for of_set, own in sets.items()
+            for name, value in own.items()
+            if name.startswith("reward/") and name != "reward/mean"
+        ]:
+            note = f"These are rewards, not {' or '.join(self._percent)}: no row has a gold answer."
+            log.info("step %d  %s  %s", step, "  ".join(rewards), note)
 
 
 def val_key(of_set: str, name: str) -> str:

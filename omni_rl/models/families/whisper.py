@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.files import read_json
-from omni_rl.core.types import SAMPLE_RATE, Media, Message, Prompt
+from omni_rl.core.types import SAMPLE_RATE, Media, Message, Prompt, Task
 from omni_rl.media.audio import load_audio
 from omni_rl.models.audio_lm import load_extractor, require_mel_bins
 from omni_rl.models.base import Encoded, Model, Prepared
@@ -117,6 +117,11 @@ class Whisper(Model):
             return _AtFullWindow(*(getattr(part, each.name) for each in fields(Media)))
 
         return replace(message, parts=tuple(map(whole, message.parts)))
+
+    def with_language(self, task: Task) -> Task:
+        if task.template.get("language"):
+            return task
+        return replace(task, template={**task.template, "language": self.chat.row_language(None)})
 
     def language_of(self, prompt: Prompt) -> str | None:
         return self.chat.language_of(prompt.ids)

@@ -73,7 +73,7 @@ class WhisperFormat(PromptFormat):
     ) -> list[int]:
         if (count := sum(len(message.media) for message in messages)) != 1:
             raise BadRowError(f"it has {count} clips, and Whisper takes exactly one.")
-        language = self._row_language((settings or {}).get("language"))
+        language = self.row_language((settings or {}).get("language"))
         if not self._languages:
             return [self.start, self._no_timestamps]
         return [self.start, self._languages[language], self._tasks[self._task], self._no_timestamps]
@@ -120,7 +120,7 @@ class WhisperFormat(PromptFormat):
             "task": self._task,
         }
 
-    def _row_language(self, given: object) -> str:
+    def row_language(self, given: object) -> str:
         if given is not None and given != "":
             try:
                 return self.code(given)

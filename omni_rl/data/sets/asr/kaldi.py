@@ -1,13 +1,15 @@
-"""Kaldi's data folders: `wav.scp` and `text`, and maybe `segments`, `utt2spk` and `utt2lang`."""
+"""Kaldi's data folders: `wav.scp`, and maybe `text`, `segments`, `utt2spk` and `utt2lang`."""
 
 from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from omni_rl.core.errors import BadRowError, UserError
+from omni_rl.core.errors import BadRowError
 from omni_rl.data.segments import require_plain_path
 from omni_rl.data.sets.asr.corpus import Corpus, split_key
 from omni_rl.data.tables.rows import Record, Table, brief
@@ -22,8 +24,6 @@ def find(files: Sequence[Path]) -> list[Path]:
 
 
 def read(folder: Path, corpus: Corpus) -> Table:
-    if not (folder / "text").is_file():
-        raise UserError(f"{folder} has a wav.scp, but no file named `text` with the transcripts.")
     # An empty name gives a temporary database on disk, so a large corpus is not joined in memory.
     with closing(sqlite3.connect("")) as database:
         utterances = _utterances(_Index(database, folder, corpus))
@@ -63,19 +63,19 @@ class _Index:
 
 
 def _utterances(index: _Index) -> Iterator[Record]:
-    for origin, key in index.ids("text"):
+    # Without `segments`, each recording is one utterance.
+    listed = index.ids("segments" if "segments" in index.files else "wav.scp")
+    without_text = ((origin, key) for origin, key in listed if not index.lines("text", key))
+    for origin, key in chain(index.ids("text"), without_text):
         try:
             yield origin, _cells(index, key)
         except BadRowError as error:
             yield origin, error
-    # Without `segments`, each recording is one utterance.
-    for origin, key in index.ids("segments" if "segments" in index.files else "wav.scp"):
-        if not index.lines("text", key):
-            yield origin, BadRowError(f"{brief(key)} has no transcript in `text`.")
 
 
-def _cells(index: _Index, key: str) -> dict[str, str]:
-    cells = {"id": key, "text": index.line("text", key)[1], "recording": key}
+def _cells(index: _Index, key: str) -> dict[str, Any]:
+    text = index.line("text", key)[1] if index.lines("text", key) else None
+    cells: dict[str, Any] = {"id": key, "text": text, "recording": key}
     if "segments" in index.files:
         origin, segment = index.line("segments", key)
         match segment.split():

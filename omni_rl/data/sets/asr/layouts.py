@@ -42,11 +42,9 @@ def find_splits(
         # Beside .txt files, a table may be a manifest that names them, or only predictions.
         if tables and (not parts or any(map(lists_clips, tables))):
             return find_tables(root)
-    if not (parts := parts or list(filter(is_packed_table, files))):
-        raise UserError(
-            f"{root} holds no transcripts: no manifest or table, no wav.scp, and no .txt files "
-            "beside clips. Check data.path."
-        )
+    parts = parts or list(filter(is_packed_table, files))
+    if not (parts := parts or text_files.splits_with(filter(is_audio, walk(root)), root)):
+        raise UserError(f"{root} holds no clips, manifest, table or wav.scp. Check data.path.")
     return {"train": parts} if parts == [root] else _name_splits(parts, chosen)
 
 

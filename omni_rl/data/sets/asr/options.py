@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from omni_rl.core.errors import BadRowError, UserError
 from omni_rl.core.types import Media, Message, Task
@@ -14,11 +19,14 @@ from omni_rl.data.segments import require_plain_path
 from omni_rl.data.sets import mcq
 from omni_rl.data.sets.asr import common_voice, kaldi, layouts, lhotse
 from omni_rl.data.sets.asr.corpus import Corpus
+from omni_rl.data.sets.asr.pieces import cut_long_rows
 from omni_rl.data.table_data import RowParser
 from omni_rl.data.tables.paths import find_file
 from omni_rl.data.tables.rows import Row, Table, cell_text, column_key
 from omni_rl.data.tables.tables import is_sheet, join_tables, read_table
 from omni_rl.data.tables.text_files import numbered_lines
+
+log = logging.getLogger(__name__)
 
 USUAL_COLUMNS = {
     "id": ["id", "utterance_id utt_id", "segment_id", "key", "audio_id"],
@@ -44,13 +52,17 @@ class AsrColumns(ContextColumns):
 
 
 class AsrOptions(ContextOptions):
-    """Clips with transcripts: NeMo, Kaldi, Lhotse, Common Voice, LibriSpeech, .txt or a table."""
+    """Speech: NeMo, Kaldi, Lhotse, Common Voice, LibriSpeech, a table, or a folder of clips."""
 
     columns: AsrColumns = AsrColumns()
     prompt: str = "Transcribe the speech. Reply with the transcript only."
     """The text after the audio. Whisper takes no text, and ignores it."""
     language: str | None = None
     """The language of rows that name none, as a code such as `de`."""
+    require_text: bool = False
+    """A row without a transcript is a bad row, even if nothing in the run needs one."""
+    cut_seconds: Annotated[float, Field(ge=1)] | None = None
+    """A longer clip that has no transcript is cut at its pauses, into a row for each piece."""
 
     usual_columns = USUAL_COLUMNS
 
@@ -77,6 +89,10 @@ class AsrOptions(ContextOptions):
             raise UserError(f"{files[0]} has no utterances.")
         return join_tables(tables)
 
+    def tasks(self, table: Table, id_prefix: str = "") -> Sequence[Task]:
+        tasks = super().tasks(table, id_prefix)
+        return cut_long_rows(tasks, self.cut_seconds) if self.cut_seconds else tasks
+
     def row_parser(self, table: Table) -> RowParser:
         manifest = Manifest(table, self)
         context = self.context(table)
@@ -91,7 +107,7 @@ class AsrOptions(ContextOptions):
             task = Task(
                 id=task_id,
                 messages=(Message("user", (clip, self.prompt)),),
-                answer=transcript,
+                answer=transcript or "",
                 demonstration=transcript,
                 metadata=row.metadata([id_column, *manifest.used_columns]) | spoken,
                 origin=row.origin,
@@ -119,7 +135,7 @@ class Manifest:
         self._audio = table.require("audio", options.columns.audio, USUAL_COLUMNS["audio"])
         self._texts = _text_columns(table, options)
         self.language = options.find_column(table, "language")
-        self._encoding = options.encoding
+        self._encoding, self._requires_text = options.encoding, options.require_text
         # In a spreadsheet, an empty transcript looks the same as one that was never filled in.
         self._is_sheet = is_sheet(table)
         self._has_target = {"source_lang", "target_lang"} <= set(table.columns)
@@ -140,8 +156,8 @@ class Manifest:
         path = row.text(self._audio)
         return f"{path}@{clip.start:.15g}" if clip.start else path
 
-    def transcript(self, row: Row) -> str:
-        """On one line, with single spaces. Empty for a clip with no speech."""
+    def transcript(self, row: Row) -> str | None:
+        """On one line, with single spaces. Empty for a clip with no speech, and None if missing."""
         if self._has_target and row.text("target_lang") not in ("", row.text("source_lang")):
             raise BadRowError(
                 "`target_lang` is not `source_lang`, so its text is a translation. Use data=chat, "
@@ -153,8 +169,10 @@ class Manifest:
                 return " ".join(text.split())
             if column != TEXT_FILE and not self._is_sheet and _holds_text(row, column):
                 return ""
+        if not self._requires_text:
+            return None
         raise BadRowError(
-            f"the transcript, `{self._texts[0]}`, is missing. "
+            "its transcript is missing, and data.require_text is true. "
             'For a clip with no speech, write "" in a JSON or Parquet table.'
         )
 
@@ -176,7 +194,9 @@ def _text_columns(table: Table, options: AsrOptions) -> list[str]:
     if found and column_key(found) != column_key("normalized_text"):
         return [found, *later]
     if not later:
-        raise table.missing("text")
+        if options.require_text:
+            raise table.missing("text")
+        log.info("%s Until then, its rows have no transcripts.", table.missing("text"))
     return later
 
 

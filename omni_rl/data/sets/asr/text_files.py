@@ -1,11 +1,10 @@
-"""Clips that each have their transcript beside them: `1.wav` and `1.txt`."""
+"""A folder of clips, each of which may have its transcript beside it: `1.wav` and `1.txt`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from omni_rl.core.errors import BadRowError
 from omni_rl.data.sets.asr.corpus import Corpus, by_folder, several_files
 from omni_rl.data.tables.paths import is_audio
 from omni_rl.data.tables.rows import Record, Table
@@ -15,9 +14,13 @@ _NOTES = {"readme", "license", "licence", "copying", "notice", "citation"}
 
 
 def find(files: Sequence[Path], root: Path) -> list[Path]:
-    """The folders in `root` if each is named after a split, or else `root`."""
     texts = [file for file in files if _is_text(file) and file.stem.lower() not in _NOTES]
-    tops = {root / file.relative_to(root).parts[0] for file in texts}
+    return splits_with(texts, root)
+
+
+def splits_with(files: Iterable[Path], root: Path) -> list[Path]:
+    """The folders in `root` if those with `files` are named after splits, or else `root`."""
+    tops = {root / file.relative_to(root).parts[0] for file in files}
     if not all(top.is_dir() and split_named_in(top.name) for top in tops):
         return [root]
     # A folder of clips that have no transcripts at all must not be passed over.
@@ -44,15 +47,15 @@ def _utterances(split: Path, corpus: Corpus) -> Iterator[Record]:
         for stem in sorted(clips.keys() | texts.keys()):
             # An absent clip is reported only when it is needed: `score` does without.
             audio = clips.get(stem, [folder / f"{stem}.wav"])
-            if not (text := texts.get(stem)):
-                yield corpus.name(audio[0]), BadRowError(f"it has no transcript, {stem}.txt.")
-            elif len(audio) > 1 or len(text) > 1:
-                yield corpus.name(text[0]), several_files(audio if len(audio) > 1 else text)
+            text = texts.get(stem, [])
+            origin = corpus.name((text or audio)[0])
+            if len(audio) > 1 or len(text) > 1:
+                yield origin, several_files(audio if len(audio) > 1 else text)
             else:
                 cells = {
                     "id": (folder / stem).relative_to(split).as_posix(),
                     "audio": corpus.name(audio[0]),
-                    "text_filepath": str(text[0]),
+                    "text_filepath": str(text[0]) if text else None,
                     "folder": folder.relative_to(split).as_posix(),
                 }
-                yield corpus.name(text[0]), cells
+                yield origin, cells

@@ -1,0 +1,34 @@
+# @package _global_
+# Adapts whisper-tiny to English speech that has no transcripts, on a CPU. Give a folder of clips as
+# `data.path`.
+defaults:
+  - override /model: whisper
+  - override /data: asr
+  - override /reward: [listener, consensus, punctuation]
+
+model:
+  path: openai/whisper-tiny
+  window_seconds: 30
+data:
+  cut_seconds: ${model.window_seconds}
+  validation_size: 24 # a count, so that a larger folder takes no longer to validate
+reward:
+  punctuation:
+    path: ${model.path}
+    weight: 0.15
+algo:
+  prompts_per_step: 4
+  kl_coef: 0
+sampler:
+  temperature: 0.7
+learner:
+  micro_batch_tokens: 2048 # one clip and its replies, which bounds the memory
+optim:
+  lr: 2e-5
+  warmup_steps: 5
+  schedule: linear
+run:
+  steps: 120
+  eval_every: 40
+eval:
+  split: full # otherwise `eval` and `score` would take only `data.validation_size` of the rows
