@@ -143,7 +143,7 @@ class Hearing(BatchReward):
                 self._write(files[request], heard[request])
         if endless := [str(clip) for (clip, _), each in heard.items() if each.text is None]:
             log.warning(
-                "The reward %s leaves out %d clips, such as %s, on which its model never stopped.",
+                "The reward %s leaves out clips on which its model never stopped: %d, as in %s.",
                 *(options.plugin, len(endless), endless[0]),
             )
         return heard

@@ -11,6 +11,7 @@ from omni_rl.backend import LocalSamplerOptions
 from omni_rl.config import compose
 from omni_rl.core.errors import UserError
 from omni_rl.core.hub import fixed_commits
+from omni_rl.core.options import RewardOptions
 from omni_rl.engine.options.evaluate import EvalOptions
 from omni_rl.engine.options.paths import resolve_eval_paths, resolve_paths, short_hash
 from omni_rl.engine.options.train import TrainOptions
@@ -91,16 +92,20 @@ def _has_results(folder: Path) -> bool:
 def check_inputs(points: Sequence[Point], elsewhere: bool, opened: Opened) -> dict[str, str]:
     """Returns the commits that the Hub gave. `elsewhere` says that the points run on a cluster."""
     # A run resumes at its own commits. An evaluation is of whatever the Hub has now.
+    rewards: dict[tuple[type, str], RewardOptions] = {}
     with fixed_commits({}) as commits:
         for point in points:
             with naming_point(point):
                 if isinstance(options := point.options(), TrainOptions):
                     (plan := plan_run(options, elsewhere, opened=opened)).try_parts()
                     commits |= plan.commits
+                    rewards |= {each.build_key: each for each in plan.options.reward.values()}
                 elif isinstance(options, EvalOptions):
                     _check_evaluation(options, elsewhere, opened)
     for model in opened.models.values():  # only now, because a download can take an hour
         model.files  # noqa: B018
+    for reward in rewards.values():
+        reward.input_fingerprints(reward.plugin)  # this fetches a reward's own model
     return commits
 
 

@@ -79,7 +79,7 @@ def test_a_duration_alone_cuts_nothing(talk):
 
 def test_a_manifests_bad_rows_are_named(talk):
     causes = {
-        "transcript, `text`, is missing": nemo(text=None),
+        "transcript is missing": nemo(text=None),
         "0.8 s to 1.3 s lies outside": nemo(offset=0.8),
         "starts before 0": nemo(offset=-1),
         "is empty": nemo(offset=0.2, duration=0),
@@ -92,7 +92,7 @@ def test_a_manifests_bad_rows_are_named(talk):
         "must hold one clip": nemo(audio_filepath=["talk.wav", "talk.wav"]),
     }
     good = [nemo(text=""), nemo(offset=0.55)]  # no speech, and an end that is only rounded up
-    tasks = built(write_jsonl(talk / "m.jsonl", [*causes.values(), *good])).train
+    tasks = built(write_jsonl(talk / "m.jsonl", [*causes.values(), *good]), require_text=True).train
     assert_faults(tasks, *((f"m.jsonl, row {n}", cause) for n, cause in enumerate(causes, 1)))
     assert (tasks[-2].answer, tasks[-2].demonstration) == ("", "")
 
@@ -101,8 +101,8 @@ def test_any_table_with_audio_and_text(talk):
     rows = ["Path;Said;Start Time;End Time", "talk.wav;high;0.5;1", "talk.wav;;0;0.5"]
     write(talk / "t.csv", *rows, "talk.wav;low;0;")
     with pytest.raises(UserError, match=r"data\.columns\.text=NAME"):
-        built(talk / "t.csv")
-    tasks = built(talk / "t.csv", columns={"text": "said"}).train
+        built(talk / "t.csv", require_text=True)
+    tasks = built(talk / "t.csv", columns={"text": "said"}, require_text=True).train
     assert seen(tasks[:1]) == [("talk.wav@0.5", "high", 0.5, 800)]
     assert_faults(tasks, ("t.csv, row 3", "is missing"), ("t.csv, row 4", "`End Time` must be"))
     write(talk / "q.tsv", "path\ttext", 'a.wav\t"Go', "b.wav\tOn", 'c.wav\tNow"')
@@ -147,7 +147,7 @@ def test_kaldis_bad_rows_are_named_and_no_command_runs(talk):
     write(talk / "segments", *segments, "mute rec 0 1", "good rec 0 1")
     write(talk / "text", *(f"{key} word" for key in [*"abcdeffg", "good"]))
     assert_faults(
-        built(talk).train,
+        built(talk, require_text=True).train,
         ("text, line 1", "wav.scp, line 2 is a command, which is never run"),
         ("text, line 2", "wav.scp, line 3 is an offset into an ark"),
         ("text, line 3", "gone has no line in `wav.scp`"),
@@ -156,7 +156,7 @@ def test_kaldis_bad_rows_are_named_and_no_command_runs(talk):
         ("text, line 6", "duplicate id: text, line 6 and text, line 7"),
         ("text, line 7", "duplicate id"),
         ("text, line 8", "g has no line in `segments`"),
-        ("segments, line 7", "mute has no transcript"),
+        ("segments, line 7", "transcript is missing"),
     )
     assert not (talk / "ran").exists()
 
@@ -242,7 +242,7 @@ def test_common_voice_keeps_its_unbalanced_quotes(tmp_path):
     for number in (1, 2):
         write_clip(folder / f"clips/cv_{number}.wav", 400 * number)
     for path in (tmp_path, folder, folder / "train.tsv"):
-        tasks = built(path).train
+        tasks = built(path, require_text=True).train
         assert seen(tasks[:2]) == [("cv_1", '"Geh', 0.1, 400), ("cv_2", 'jetzt"', 0.1, 800)]
     assert_faults(tasks, ("train.tsv, line 4", "is missing"), ("train.tsv, line 5", "3 cells"))
     assert (tasks[0].metadata["speaker"], tasks[0].template) == ("ann", {"language": "de"})
@@ -290,7 +290,8 @@ def test_clips_beside_text_files(tmp_path):
     write_jsonl(tmp_path / "predictions.jsonl", [{"id": "1", "model_output": "held"}])
     splits = built(tmp_path)
     assert seen(splits.train[::2]) == [("2", "", 0.1, 400), ("ann/1", "two lines", 0.1, 400)]
-    assert_faults(splits.train, ("train/3.wav", "no transcript, 3.txt"))
+    assert [task.demonstration for task in splits.train] == ["", None, "two lines"]
+    assert_faults(built(tmp_path, require_text=True).train, ("train/3.wav", "is missing"))
     assert seen(AsrOptions(path=str(tmp_path)).build_test()) == seen(built(tmp_path / "test").train)
     write(tmp_path / "test/9.txt", "no clip")
     with pytest.raises(UserError, match=r"9\.txt \(id 9\): there is no audio file"):
@@ -299,9 +300,64 @@ def test_clips_beside_text_files(tmp_path):
     assert seen(built(tmp_path / "test").train) == [("1.wav", "no clip", 0.1, 400)]
 
 
-def test_clips_alone_are_no_corpus(talk):
-    with pytest.raises(UserError, match="holds no transcripts"):
-        built(talk)
+def test_a_folder_of_bare_clips(tmp_path):
+    write(tmp_path / "README.txt", "notes")
+    with pytest.raises(UserError, match="holds no clips"):
+        built(tmp_path)
+    write_clip(tmp_path / "train/ann/1.wav", 400)
+    write_clip(tmp_path / "dev/1.flac", 600)
+    splits = built(tmp_path)
+    assert seen(splits.train) == [("ann/1", "", 0.1, 400)]
+    assert seen(splits.validation["dev"]) == [("1", "", 0.1, 600)]
+    write_clip(tmp_path / "2.wav")
+    tasks = built(tmp_path).train
+    assert sorted(task.id for task in tasks) == ["2", "dev/1", "train/ann/1"]
+    assert not any(task.has_gold for task in tasks)
+
+
+def test_a_missing_transcript_is_not_an_empty_one(talk):
+    bare = {"audio_filepath": "talk.wav"}
+    write_jsonl(talk / "some.jsonl", [nemo(), nemo(text=""), nemo(text=None), bare])
+    write_jsonl(talk / "none.jsonl", [bare])
+    write(talk / "some.csv", "path,text", "talk.wav,low", "talk.wav,")
+    write(talk / "kaldi/wav.scp", "a talk.wav", "b talk.wav", "c talk.wav")
+
+    def texts(name):
+        tasks = built(talk / name).train
+        assert all(task.has_gold == (task.demonstration is not None) for task in tasks)
+        return [task.demonstration for task in tasks]
+
+    assert texts("some.jsonl") == ["low", "", None, None]
+    assert (texts("none.jsonl"), texts("some.csv")) == ([None], ["low", None])
+    assert texts("kaldi") == [None] * 3
+    write(talk / "kaldi/text", "a low", "b")
+    assert texts("kaldi") == ["low", "", None]
+
+
+@pytest.mark.parametrize("offset", [0, 1.5])
+def test_a_long_clip_without_text_is_cut_at_its_pauses(offset, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    samples = tone(400, 12, 22_050)
+    for start, seconds in ((3.0, 0.05), (4.0, 0.3), (8.0, 0.3), (11.0, 0.3)):
+        samples[round(start * 22_050) : round((start + seconds) * 22_050)] = 0
+    soundfile.write(tmp_path / "long.flac", samples, 22_050)
+    rows = [{"id": key, "audio": "long.flac", "start": offset, "end": 12} for key in "ab"]
+    rows += [
+        {"id": "c", "audio": "gone.wav"},
+        {"id": "d", "audio": "long.flac", "start": 0, "end": 5},
+    ]
+    path = write_jsonl(tmp_path / "m.jsonl", [rows[0] | {"text": "whole"}, *rows[1:]])
+    tasks = built(path, cut_seconds=5).train
+    pieces = [f"b@{offset}", "b@4.15", "b@8.15"]
+    assert [task.id for task in tasks] == ["a", *pieces, "c", "d"]
+    lengths = [len(load_audio(task.media[0])) / 16_000 for task in tasks[:4]]
+    assert lengths == pytest.approx([12 - offset, 4.15 - offset, 4, 3.85], abs=1e-3)
+
+    soundfile.write(tmp_path / "long.flac", tone(400, 12, 22_050), 22_050)  # no pause at all
+    tasks = [task for task in built(path, cut_seconds=5).train if task.id.startswith("b")]
+    lengths = [len(load_audio(task.media[0])) / 16_000 for task in tasks]
+    assert [task.id for task in tasks] != pieces and 1 < min(lengths) <= max(lengths) <= 5
+    assert sum(lengths) == pytest.approx(12 - offset, abs=1e-3)
 
 
 def test_a_long_recording_stays_on_one_side(talk):

@@ -86,7 +86,7 @@ class TrainingDisplay:
             for name, value in own.items()
             if name.startswith("reward/") and name != "reward/mean"
         ]:
-            note = f"These are rewards, not {' or '.join(self._percent)}: no row has a gold answer."
+            note = f"These are rewards, not {' or '.join(self._percent)}: no row has a gold text."
             log.info("step %d  %s  %s", step, "  ".join(rewards), note)
 
 
