@@ -27,7 +27,7 @@ from omni_rl.core.types import SAMPLE_RATE, Floats
 from omni_rl.models.base import quiet_transformers
 from omni_rl.models.families.whisper_format import WhisperFormat
 from omni_rl.models.options import METADATA_FILES, settings_fingerprint
-from omni_rl.models.weights.tensor_files import TensorFiles
+from omni_rl.models.weights.tensor_files import TensorFiles, missing_shards
 
 # Past their first convolutions, these mask padding exactly. Other CTC models hear clips singly.
 _MASKS_PADDING = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
@@ -41,7 +41,7 @@ class Heard:
 
 
 class Listener(ABC):
-    """Opening one reads its config and processor. The weights wait for their first use."""
+    """Opening one reads its config and tokenizer. The weights wait for their first use."""
 
     network_class: Any
     max_seconds: float | None = None  # of a clip
@@ -51,9 +51,10 @@ class Listener(ABC):
         self._name, self._option, self._folder = name, option, folder
         self._module: Any = None
         with self._reading():
-            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.processor = transformers.AutoProcessor.from_pretrained(
-                folder, trust_remote_code=False
+            # Not the processor, which may bring a language model that needs other libraries.
+            self.config, self.extractor, self.tokenizer = (
+                getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
+                for kind in ("AutoConfig", "AutoFeatureExtractor", "AutoTokenizer")
             )
 
     @abstractmethod
@@ -72,8 +73,7 @@ class Listener(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Its first use fetches the weights."""
-        if not TensorFiles.complete(self._folder) and not Path(self._name).exists():
-            shards = TensorFiles.shard_names(self._folder)
+        if (shards := missing_shards(self._folder)) and not Path(self._name).exists():
             locate(self._name, "model", shards, self._folder.name, self._option)
         files = TensorFiles(self._folder).fingerprint()
         return fingerprint(files, settings_fingerprint(self._folder))
@@ -116,7 +116,7 @@ class WhisperListener(Listener):
     def __init__(self, name: str, option: str, folder: Path) -> None:
         super().__init__(name, option, folder)
         self._format = WhisperFormat(folder, self.config, None, "transcribe")
-        self.max_seconds = self.processor.feature_extractor.chunk_length
+        self.max_seconds = self.extractor.chunk_length
 
     def language_code(self, language: str, stated: str) -> str:
         return self._format.code(language)
@@ -124,7 +124,7 @@ class WhisperListener(Listener):
     @torch.inference_mode()
     def hear(self, clips: Sequence[Floats], languages: Sequence[str], device: str) -> list[Heard]:
         module = self._loaded(device)
-        mels = self.processor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        mels = self.extractor(list(clips), sampling_rate=SAMPLE_RATE, return_tensors="pt")
         settings = self._format.generation_config(())
         module.generation_config = transformers.GenerationConfig(**settings)
         with quiet_transformers():
@@ -154,7 +154,7 @@ class CtcListener(Listener):
 
     @torch.inference_mode()
     def hear(self, clips: Sequence[Floats], languages: Sequence[str], device: str) -> list[Heard]:
-        module, extract = self._loaded(device), self.processor.feature_extractor
+        module, extract = self._loaded(device), self.extractor
         filled = (np.pad(clip, (0, max(0, _SHORTEST - len(clip)))) for clip in clips)
         inputs = [extract(c, sampling_rate=SAMPLE_RATE, return_tensors="pt") for c in filled]
         has_adapter = getattr(self.config, "add_adapter", False)
@@ -162,7 +162,7 @@ class CtcListener(Listener):
             logits = _batch_logits(module, [each.input_values[0].to(device) for each in inputs])
         else:
             logits = [module(**each.to(device)).logits[0] for each in inputs]
-        decode = self.processor.tokenizer.decode
+        decode = self.tokenizer.decode
         return [
             Heard(decode(each.argmax(-1).tolist()), each.log_softmax(-1).cpu().numpy())
             for each in logits
@@ -170,15 +170,17 @@ class CtcListener(Listener):
 
     def log_likelihood(self, frames: Floats, text: str) -> float:
         """Of lower-case `text`, over all alignments. -inf if it is too long for the frames."""
-        tokenizer = self.processor.tokenizer
         text = text.upper() if self._writes_capitals else text
-        ids = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
+        ids = torch.tensor(
+            self.tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long
+        )
         blank, scores = self.config.pad_token_id, torch.from_numpy(frames)
-        return -F.ctc_loss(scores, ids, [len(frames)], [len(ids)], blank, reduction="sum").item()
+        lengths = torch.tensor(len(frames)), torch.tensor(len(ids))
+        return -F.ctc_loss(scores, ids, *lengths, blank, reduction="sum").item()
 
     @cached_property
     def _writes_capitals(self) -> bool:
-        letters = [each for each in self.processor.tokenizer.get_vocab() if len(each) == 1]
+        letters = [each for each in self.tokenizer.get_vocab() if len(each) == 1]
         return sum(map(str.isupper, letters)) > sum(map(str.islower, letters))
 
 

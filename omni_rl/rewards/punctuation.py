@@ -50,8 +50,8 @@ def style_agreement(reference: str, reply: str) -> float | None:
         return None
     if not other_words:
         return 0.0
-    folded = ([fold(word) for word in each] for each in (words, other_words))
-    blocks = SequenceMatcher(None, *folded, autojunk=False).get_matching_blocks()
+    folded, other_folded = list(map(fold, words)), list(map(fold, other_words))
+    blocks = SequenceMatcher(None, folded, other_folded, autojunk=False).get_matching_blocks()
     common = [(at + n, other + n) for at, other, size in blocks for n in range(size)]
     places = [(gaps[0], other_gaps[0]), (gaps[-1], other_gaps[-1])]
     places.append((_capitals(words[0]), _capitals(other_words[0])))

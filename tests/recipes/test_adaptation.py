@@ -24,7 +24,7 @@ def words(tiny, tmp_path, monkeypatch):
     """The recipe with tiny models, on a folder whose last recording is over the window."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    for number, seconds in enumerate([0.3, 0.4, 0.5, 3]):
+    for number, seconds in enumerate([0.3, 0.4, 0.5, 4.5]):
         write_clip(tmp_path / f"clips/{number}.wav", 200 + 90 * number, seconds)
     paths = [f"model.path={tiny('whisper').folder}", "data.path=clips", "run.dir=run"]
     given = [*SHORT.split(), *paths, f"reward.listener.path={build_ctc(tmp_path / 'ctc')}"]
