@@ -24,8 +24,10 @@ def words(tiny, tmp_path, monkeypatch):
     """The recipe with tiny models, on a folder whose last recording is over the window."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    for number, seconds in enumerate([0.3, 0.4, 0.5, 4.5]):
-        write_clip(tmp_path / f"clips/{number}.wav", 200 + 90 * number, seconds)
+    (tmp_path / "clips").mkdir()
+    for number, samples in enumerate([5000, 6000, 7000, 72_000]):
+        noise = np.random.default_rng(number).uniform(-0.5, 0.5, samples)
+        soundfile.write(tmp_path / f"clips/{number}.wav", noise, 16_000)
     paths = [f"model.path={tiny('whisper').folder}", "data.path=clips", "run.dir=run"]
     given = [*SHORT.split(), *paths, f"reward.listener.path={build_ctc(tmp_path / 'ctc')}"]
     return lambda *more: list({w.partition("=")[0]: w for w in (*given, *more)}.values())
