@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,29 @@ def test_rows_sorted_by_answer_get_each_answer_alike():
     answers = {each.id: each.answer for each in tasks}
     same = Counter(answers[row] == answers[donor] for row, donor in donors(tasks).items())
     assert same[True] / 2000 == pytest.approx(0.25, abs=0.03)
+
+
+def with_options(distractors):
+    """Ten labels, of which a row shows its own and three `distractors(rng, others)`."""
+    rng, tasks = np.random.default_rng(0), []
+    for number in range(2000):
+        gold = f"label {number % 10}"
+        others = [f"Label {n}" for n in range(10) if n != number % 10]
+        tasks.append(replace(task(number, answer=gold), options=(gold, *distractors(rng, others))))
+    by_id = {each.id: each for each in tasks}
+    return [(by_id[row], by_id[donor].answer) for row, donor in donors(tasks).items()]
+
+
+def test_a_model_that_names_what_it_hears_is_at_chance_when_labels_outnumber_the_options():
+    pairs = with_options(lambda rng, others: rng.choice(others, 3, replace=False))
+    assert len(pairs) == 2000
+    assert all(said in map(str.lower, row.options) for row, said in pairs)
+    assert sum(said == row.answer for row, said in pairs) / 2000 == pytest.approx(0.25, abs=0.03)
+
+
+def test_options_that_no_clip_answers_do_not_favour_the_gold():
+    pairs = with_options(lambda rng, others: [rng.choice(others), "a gong", "a horn"])
+    assert sum(said == row.answer for row, said in pairs) / 2000 == pytest.approx(0.1, abs=0.02)
 
 
 def test_a_row_gets_as_many_clips_and_never_its_own():
