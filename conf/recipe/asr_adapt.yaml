@@ -10,7 +10,7 @@ model:
   path: openai/whisper-tiny
   window_seconds: 30
 data:
-  cut_seconds: ${model.window_seconds}
+  cut_seconds: ${oc.select:model.window_seconds,30} # `model=auto` has no such key
   validation_size: 24 # a count, so that a larger folder takes no longer to validate
 reward:
   fluency:

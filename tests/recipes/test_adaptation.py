@@ -9,6 +9,7 @@ import soundfile
 
 from benchmarks import accented_sentences, adaptation
 from omni_rl.cli.main import main
+from omni_rl.config import compose
 from omni_rl.models.listeners import CtcListener
 from tests.support.listeners import build_ctc, build_text_model
 from tests.support.runs import assert_same_run, at_step, lines
@@ -87,6 +88,12 @@ def test_what_needs_text_names_the_row_before_the_run_starts(needs_text, words, 
     said = capsys.readouterr().err
     assert "2.wav (id 2)" in said and "recipe=asr_adapt" in said
     assert not (tmp_path / "run").exists()
+
+
+def test_long_recordings_are_cut_whichever_way_the_model_is_named():
+    words = ["recipe=asr_adapt", "data.path=clips"]
+    named = [], ["model.window_seconds=8"], ["model=auto", "model.path=openai/whisper-base"]
+    assert [compose("train", words + each).data.cut_seconds for each in named] == [30, 8, 30]
 
 
 def test_the_listener_must_write_the_language_that_the_model_is_given(words, capsys):
