@@ -189,13 +189,14 @@ def _settings(run: Run) -> Settings:
 
 def _trained_by(model: Path) -> tuple[Path | None, Mapping[str, Any]]:
     """The folder and the options of the run that this export or checkpoint is of, if any."""
-    for folder in (model, *model.parents[:2]) if model.is_absolute() else ():
+    if not model.is_absolute():
+        return None, {}
+    folders = [model, *model.parents[:2]]
+    with suppress(UserError, OSError):  # an export may be outside its run
+        if run := read_marker(model).get("run"):
+            folders.append((model.resolve() / run).resolve())
+    for folder in folders:
         with suppress(UserError, OSError):  # a config.yaml above a model may be anything
-            if "algo" in (config := read_options(folder)):
-                return folder, config
-    with suppress(UserError, OSError):  # an export that is outside its run
-        if model.is_absolute() and (run := read_marker(model).get("run")):
-            folder = (model.resolve() / run).resolve()
             if "algo" in (config := read_options(folder)):
                 return folder, config
     return None, {}
@@ -261,7 +262,7 @@ def _scores(run: Run) -> Iterator[tuple[str, str, bool, float, int | None]]:
             if score["value"] is not None:
                 yield name, name, score["percent"], score["value"], None
         return
-    for curve in run.validation_curves:
+    for curve in run.leading_curves:
         step, value = max(run.curves[curve.key].items())
         yield curve.key, curve.metric, curve.percent, value, step
 
@@ -277,7 +278,7 @@ def _same_test(first: Run, second: Run, metric: str) -> bool:
             data.pop("path", None)
         # Without replies, as in DPO, accuracy is that of the preferences.
         samples = isinstance(run, Training) and any("response/truncated" in k for k in run.curves)
-        return data, run.metrics[metric], samples
+        return data, run.metrics.get(metric, run.config.get("reward")), samples
 
     return test(first) == test(second)
 

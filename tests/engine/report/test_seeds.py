@@ -23,13 +23,13 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def trained(folder, seed, wer, *more, step=30):
+def trained(folder, seed, wer, *more, step=30, key="val/wer"):
     words = ["recipe=asr_whisper", "data.path=rows", f"run.seed={seed}", f"run.dir={folder}"]
     options = resolve_paths(
         compose("train", list({w.split("=")[0]: w for w in [*words, *more]}.values()))
     )
     with lock_run_dir(options.run.dir, options):
-        logged = [{"step": 1, "val/wer": 0.01}, {"step": step, "val/wer": wer}]
+        logged = [{"step": 1, key: 0.01}, {"step": step, key: wer}]
         Path(folder, "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in logged))
     Path(folder, "model").mkdir()
 
@@ -166,3 +166,13 @@ def test_a_table_needs_a_score(capsys):
     Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 1}\n')
     assert main(["report", "run", "to=t.md"]) == 2
     assert "no validated metric" in capsys.readouterr().err and not Path("t.md").exists()
+
+
+def test_runs_without_gold_are_compared_by_their_reward_if_that_is_the_same():
+    kinds = {"a": [], "b": ["optim.lr=1e-3"], "c": ["reward.punctuation.weight=1"]}
+    for gain, (name, words) in enumerate(kinds.items()):
+        for seed in range(2):
+            trained(f"{name}/{seed}", seed, SFT[seed] + gain, *words, key="val/reward/mean")
+    first, faster, other = records(*kinds)
+    assert (first["metric"], float(first["mean"])) == ("val/reward/mean", pytest.approx(0.35))
+    assert (float(faster["difference"]), other["difference"]) == (pytest.approx(1), "")
