@@ -67,8 +67,9 @@ def _conclude(trainer: Trainer, options: TrainOptions, folder: Path) -> None:
     log.info("%s", watch.verdict())
     if ruin:
         best = f" For the best one: omni-rl export checkpoint={checkpoints.best} to=FOLDER"
+        best *= watch.is_best_useful and checkpoints.best.is_symlink()
         raise RuinedError(
             f"Stopped at step {trainer.step}. {ruin.text}\nThe checkpoints are kept, and this step "
-            f"is not exported.{best * checkpoints.best.is_symlink()}\nChanged options need a new "
+            f"is not exported.{best}\nChanged options need a new "
             "run.dir. To go on as it is, add run.stop_if_ruined=false."
         )

@@ -11,11 +11,13 @@ from typing import Any
 from omni_rl.core.files import read_optional
 from omni_rl.core.logs import counted
 from omni_rl.engine.report.findings import (
+    CHOSEN_LOSS,
     RECENT,
     Drought,
     Finding,
     Point,
     Row,
+    preference_findings,
     step_findings,
     validation_findings,
     watched_findings,
@@ -45,7 +47,9 @@ class Watch:
         self._recent: deque[Row] = deque(maxlen=RECENT)
         self._drought = Drought()
         self._points: dict[str, list[Point]] = {}  # by set
+        self._chosen_losses: dict[str, list[Point]] = {}  # by set
         self._ranks: dict[int, Rank] = {}  # by step
+        self._collapsed: set[int] = set()  # steps
         self._choosing: list[str] = []  # the sets that rank the steps
         self._of_validation: list[Finding] = []  # they hold until the next one
         self.holding: dict[Key, Finding] = {}
@@ -89,6 +93,13 @@ class Watch:
     def validations_without_gain(self) -> int:
         scores = [each.score for each in self._comparable().values()]
         return len(scores) - 1 - scores.index(max(scores)) if scores else 0
+
+    @property
+    def is_best_useful(self) -> bool:
+        """Whether the best step beat the starting model, and had not collapsed."""
+        ranks = self._comparable()
+        best = max(ranks, key=lambda step: ranks[step].score, default=0)  # a tie is step 0's
+        return best > 0 and best not in self._collapsed
 
     def findings(self) -> list[str]:
         """Each as it first arose."""
@@ -148,7 +159,12 @@ class Watch:
         self._choosing, self._of_validation = choosing_sets(scores, named, self._watched), []
         # A loss has no interval and no level that is plainly bad, so the rules read replies.
         names = [n for n in (first, *known) if has_replies and n in known and n != "loss"]
+        is_per_token = self._config.get("loss", {}).get("sft_average")
         for of_set, values in scores.items():
+            if is_per_token and CHOSEN_LOSS in values and of_set in self._choosing:
+                losses = self._chosen_losses.setdefault(of_set, [])
+                losses.append(Point(step, of_set, CHOSEN_LOSS, values, sign=-1, percent=False))
+                self._of_validation += preference_findings(losses)
             if (metric := next((n for n in names if n in values), None)) is None:
                 continue
             sign, points = 1 if known[metric] else -1, self._points.setdefault(of_set, [])
@@ -158,6 +174,8 @@ class Watch:
                 self._of_validation += validation_findings(points, has_rewards=not has_loss)
             else:
                 self._of_validation += watched_findings(points)
+        if any(each.kind == "collapse" for each in self._of_validation):
+            self._collapsed.add(step)
 
     def _is_percent(self, metric: str) -> bool:
         return bool(self._metrics.get(metric, {}).get("percent", metric == "accuracy"))

@@ -101,6 +101,29 @@ def test_a_fall_to_the_commonest_label_is_a_collapse_and_a_small_one_to_silence_
     assert follow(rows, metric=None) == ({"silence": 20}, None)
 
 
+@pytest.mark.parametrize(
+    "losses, is_per_token, expected",
+    [
+        ([0.2, 0.9, 1.1], True, ({}, None)),
+        ([0.2, 2.1, 2.1], True, ({"unlikely": 10}, None)),
+        ([0.2, 6.3, 0.5], True, ({"collapse": 10}, None)),
+        ([0.2, 6.3, 16.0], True, ({"collapse": 10}, 20)),
+        ([20, 26, 36], False, ({}, None)),
+    ],
+)
+def test_a_preference_run_is_judged_by_its_chosen_replies(follow, losses, is_per_token, expected):
+    rows = [{"val/loss": 0.69, "val/sft_loss": each, "val/rows": 24} for each in losses]
+    assert follow(validated(*rows), metric=None, loss={"sft_average": is_per_token}) == expected
+
+
+@pytest.mark.parametrize(
+    "values, is_useful", [([0.2, 0.1, 1], True), ([0.2, 0.2, 1], False), ([None, 0.5, 1], True)]
+)
+def test_the_best_step_is_worth_taking_only_if_it_beat_the_start(follow, values, is_useful):
+    follow(validated(*(wer(each) if each else {} for each in values)))
+    assert follow.watch.is_best_useful == is_useful
+
+
 def test_a_reward_without_an_interval_is_warned_of_and_stops_nothing(follow):
     rows = [
         {"val/reward/mean": v, "val/silent_reward/mean": 0, "val/rows": 24} for v in (0.8, 0, 0)

@@ -66,6 +66,25 @@ def warnings_of(text):
     return {line for line in text.splitlines() if line.startswith("Warning: Step")}
 
 
+def test_a_collapse_after_a_gain_names_the_way_to_the_best_step(saying, capsys):
+    assert main(saying("a b c", "a b c d", "x", "x")) == 3
+    assert "For the best one: omni-rl export checkpoint=" in capsys.readouterr().err
+
+
+def test_dpo_that_wrecks_the_model_is_stopped_though_its_own_loss_is_low(tiny, tmp_path, capsys):
+    write_clip(tmp_path / "a.wav", 440)
+    pair = {"audio": "a.wav", "chosen": "a b", "rejected": "c d"}
+    write_jsonl(tmp_path / "pairs.jsonl", [pair | {"prompt": f"Say {n}."} for n in range(10)])
+    words = ["algo=dpo", f"model.path={tiny('qwen2_5_omni').folder}", "data=preference"]
+    words += ["data.path=pairs.jsonl", "data.validation_path=pairs.jsonl", "run.dir=run"]
+    words += ["data.keep_apart=as_given", "algo.prompts_per_step=2", "optim.warmup_steps=0"]
+    assert main([*words, "optim.lr=1", "run.steps=9", "run.eval_every=2"]) == 3
+    said = capsys.readouterr().err
+    assert "The chosen replies have become unlikely" in said and "export checkpoint=" not in said
+    assert lines(tmp_path / "run/metrics.jsonl")[-1]["val/loss"] < 0.69
+    assert not (tmp_path / "run/model").exists()
+
+
 @pytest.mark.slow
 def test_a_high_rate_stops_the_same_way_after_a_kill(tiny, tmp_path, monkeypatch, capsys):
     for name, hertz in {"a": 300, "b": 2000}.items():
@@ -81,7 +100,7 @@ def test_a_high_rate_stops_the_same_way_after_a_kill(tiny, tmp_path, monkeypatch
     assert main([*words, "run.dir=whole"]) == 3
     said = capsys.readouterr().err
     assert "Error: Stopped at step 4. Validation has collapsed" in said
-    assert "Step 0 was better" in said and "export checkpoint=" in said
+    assert "Step 0 was better" in said and "export checkpoint=" not in said
     assert not (tmp_path / "whole/model").exists()
     assert "Validation has collapsed" in (tmp_path / "whole/report.html").read_text()
     best = omni_rl.export("checkpoint=whole/checkpoints/best", "to=best")
