@@ -103,10 +103,13 @@ class CtcListener(Listener):
         filled = (np.pad(clip, (0, max(0, _SHORTEST - len(clip)))) for clip in clips)
         inputs = [extract(c, sampling_rate=SAMPLE_RATE, return_tensors="pt") for c in filled]
         has_adapter = getattr(self.config, "add_adapter", False)
-        if len(clips) > 1 and self.config.model_type in _MASKS_PADDING and not has_adapter:
-            logits = _batch_logits(module, [each.input_values[0].to(device) for each in inputs])
-        else:
-            logits = [module(**each.to(device)).logits[0] for each in inputs]
+        is_batched = len(clips) > 1 and self.config.model_type in _MASKS_PADDING and not has_adapter
+        # oneDNN caches a kernel for each clip's length, which fragments the heap, and is no faster.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            if is_batched:
+                logits = _batch_logits(module, [each.input_values[0].to(device) for each in inputs])
+            else:
+                logits = [module(**each.to(device)).logits[0] for each in inputs]
         decode = self.tokenizer.decode
         return [
             Heard(decode(each.argmax(-1).tolist()), each.log_softmax(-1).cpu().numpy())

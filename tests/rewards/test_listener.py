@@ -63,6 +63,15 @@ def stock_ctc(folder, clip, label="a"):
     return processor.decode(output.logits[0].argmax(-1)), output.loss.item()
 
 
+def test_a_ctc_model_hears_without_onednn_whose_cached_kernels_fragment_the_heap(options):
+    listener, clip = options().open(), np.zeros(48_000, np.float32)
+    with torch.profiler.profile() as profile:
+        listener.hear([clip], ["en"], "cpu")
+    names = {event.name for event in profile.events()}
+    assert "aten::conv1d" in names and "aten::mkldnn_convolution" not in names
+    assert torch.backends.mkldnn.enabled
+
+
 @pytest.mark.parametrize(("by", "rate"), [("cer", jiwer.cer), ("wer", jiwer.wer)])
 def test_it_is_one_less_the_error_rate_against_the_listeners_text(by, rate, ctc, clips, options):
     heard = " ".join(fold(stock_ctc(ctc, clips[0])[0]).split())
