@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partialmethod
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -71,6 +72,10 @@ def locate(
 
     from huggingface_hub import get_session, snapshot_download
     from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        __init__ = partialmethod(tqdm.__init__, delay=1)  # seconds, so cached files show no bar
 
     if _limit_waiting not in (hooks := get_session().event_hooks["request"]):
         hooks.append(_limit_waiting)
@@ -81,7 +86,9 @@ def locate(
     revision = commits.get(key, revision)
     only = {"allow_patterns": list(patterns or ()) or None, "ignore_patterns": list(but) or None}
     try:  # it uses the cached copy if the Hub does not answer
-        found = snapshot_download(name, repo_type=kind, revision=revision, **only)  # type: ignore[call-overload]
+        found = snapshot_download(  # type: ignore[call-overload]
+            name, repo_type=kind, revision=revision, tqdm_class=LateBar, **only
+        )
     except Exception as error:  # the Hub's own errors, its HTTP library's and OSError
         causes = (error, error.__cause__)
         if any(isinstance(each, GatedRepoError) for each in causes):
