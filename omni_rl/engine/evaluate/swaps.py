@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -22,29 +22,40 @@ class _Row(NamedTuple):
     answer: str | None  # in folded case; None is a row without gold
 
 
-@dataclass(frozen=True)
 class _Ring:
-    """One row for each distinct set of clips, of those with one number of clips."""
+    """The rows with one number of clips, by their clips, in an order drawn by the seed."""
 
-    rows: Sequence[_Row]
-    answers: frozenset[str | None]  # of those rows
+    def __init__(self, by_clips: Iterable[list[_Row]], seed: int) -> None:
+        self.clips = sorted(by_clips, key=lambda rows: derive_seed(seed, min(rows).id))
+        self._seed = seed
+        self._places: dict[str | None, list[int]] = defaultdict(list)  # of the clips, by answer
+        for place, rows in enumerate(self.clips):
+            for answer in {row.answer for row in rows}:
+                self._places[answer].append(place)
 
-    def after(self, place: int, options: Sequence[str]) -> Iterator[_Row]:
-        """A clip that fits none of the options asks a question with no right answer.
+    @property
+    def is_fair(self) -> bool:
+        """If every row has one answer, any clip is as good as the row's own."""
+        return len(self.clips) > 1 and (len(self._places) > 1 or None in self._places)
 
-        A model that names what it hears would then fall below chance, which flatters its gain. So
-        such clips are passed over, but only if each option has a clip: else the gold is favoured.
+    def donors(self, own: int, task: Task) -> Iterator[_Row]:
+        """For the row at the place `own`, in order of choice.
+
+        A clip that fits none of the options asks a question with no right answer, and a model that
+        names what it hears would fall below chance. So if each option has a clip, one is drawn.
         """
-        offered = set(map(str.casefold, options))
-        is_limited = len(offered) > 1 and offered <= self.answers
-        for ahead in range(1, len(self.rows)):
-            row = self.rows[(place + ahead) % len(self.rows)]
-            if not is_limited or row.answer in offered:
-                yield row
+        fitting = [self._places.get(each.casefold(), []) for each in sorted(task.options)]
+        places: Sequence[int] = range(len(self.clips))
+        if len(fitting) > 1 and not any(each in ([], [own]) for each in fitting):
+            places = fitting[derive_seed(self._seed, task.id, "option") % len(fitting)]
+        start = bisect(places, own)
+        for ahead in range(len(places)):
+            if (place := places[(start + ahead) % len(places)]) != own:
+                yield min(self.clips[place])
 
 
 class Swaps:
-    """The distinct clips stand in a ring, in an order drawn by the seed. A row hears the next.
+    """The distinct clips stand in a ring, and a row hears the next.
 
     The ring ignores the order of the file, which may be sorted by answer. It ignores a row's own
     answer too: a donor that always had another would put a model that listens below chance.
@@ -65,13 +76,8 @@ class Swaps:
                     pools[len(clips)].setdefault(clips, []).append(row)
         self._places: dict[int, tuple[_Ring, int]] = {}  # by row: a ring, and its place there
         for pool in pools.values():
-            answers = {row.answer for rows in pool.values() for row in rows}
-            # If every row has one answer, any clip is as good as the row's own.
-            if len(pool) > 1 and (len(answers) > 1 or None in answers):
-                order = sorted(pool.values(), key=lambda rows: derive_seed(seed, min(rows).id))
-                donors = [min(rows) for rows in order]
-                ring = _Ring(donors, frozenset(row.answer for row in donors))
-                self._places |= {r.at: (ring, n) for n, rows in enumerate(order) for r in rows}
+            if (ring := _Ring(pool.values(), seed)).is_fair:
+                self._places |= {r.at: (ring, n) for n, rows in enumerate(ring.clips) for r in rows}
 
     def __len__(self) -> int:
         """The rows that have a fair swap."""
@@ -82,7 +88,7 @@ class Swaps:
         if index not in self._places:
             return None
         ring, place = self._places[index]
-        for donor in islice(ring.after(place, task.options), _MOST_TRIES):
+        for donor in islice(ring.donors(place, task), _MOST_TRIES):
             with suppress(BadRowError):
                 self._check(swapped := task.swapped(self._tasks[donor.at]))
                 return swapped

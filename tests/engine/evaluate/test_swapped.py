@@ -43,27 +43,35 @@ def test_rows_sorted_by_answer_get_each_answer_alike():
     assert same[True] / 2000 == pytest.approx(0.25, abs=0.03)
 
 
-def with_options(distractors):
-    """Ten labels, of which a row shows its own and three `distractors(rng, others)`."""
-    rng, tasks = np.random.default_rng(0), []
-    for number in range(2000):
-        gold = f"label {number % 10}"
-        others = [f"Label {n}" for n in range(10) if n != number % 10]
-        tasks.append(replace(task(number, answer=gold), options=(gold, *distractors(rng, others))))
-    by_id = {each.id: each for each in tasks}
-    return [(by_id[row], by_id[donor].answer) for row, donor in donors(tasks).items()]
+def listeners_score(golds, unheard=()):
+    """With swapped clips, of a model that names what it hears, or guesses if that is no option.
+
+    Returns it with the share of rows that had to guess. `unheard` are options that no clip has.
+    """
+    rng, labels, tasks = np.random.default_rng(0), sorted(set(golds)), {}
+    for number, gold in enumerate(golds):
+        others = [n for n in rng.choice(labels, 4, replace=False) if n != gold]
+        options = [f"Label {n}" for n in (gold, *unheard, *others)][:4]
+        tasks[f"q{number}"] = replace(task(number, answer=f"label {gold}"), options=tuple(options))
+    said = {row: tasks[donor].answer.title() for row, donor in donors([*tasks.values()]).items()}
+    guessed = sum(said[row] not in each.options for row, each in tasks.items()) / len(golds)
+    right = sum(said[row] == each.options[0] for row, each in tasks.items()) / len(golds)
+    return right + guessed / 4, guessed
 
 
-def test_a_model_that_names_what_it_hears_is_at_chance_when_labels_outnumber_the_options():
-    pairs = with_options(lambda rng, others: rng.choice(others, 3, replace=False))
-    assert len(pairs) == 2000
-    assert all(said in map(str.lower, row.options) for row, said in pairs)
-    assert sum(said == row.answer for row, said in pairs) / 2000 == pytest.approx(0.25, abs=0.03)
+@pytest.mark.parametrize(
+    "clips",
+    [[200] * 10, [2] * 1000, [2 + 400 // n for n in range(1, 51)]],
+    ids=["many", "two", "skewed"],
+)
+def test_where_each_option_has_clips_one_fits_and_a_listener_is_at_chance(clips):
+    score, guessed = listeners_score(np.repeat(range(len(clips)), clips))
+    assert (score, guessed) == (pytest.approx(0.25, abs=0.03), 0)
 
 
-def test_options_that_no_clip_answers_do_not_favour_the_gold():
-    pairs = with_options(lambda rng, others: [rng.choice(others), "a gong", "a horn"])
-    assert sum(said == row.answer for row, said in pairs) / 2000 == pytest.approx(0.1, abs=0.02)
+@pytest.mark.parametrize("labels, unheard", [(2000, ()), (20, (-1, -2))])
+def test_where_an_option_has_no_other_clip_the_gold_is_not_favoured_or_shunned(labels, unheard):
+    assert listeners_score(np.arange(2000) % labels, unheard)[0] == pytest.approx(0.25, abs=0.04)
 
 
 def test_a_row_gets_as_many_clips_and_never_its_own():
