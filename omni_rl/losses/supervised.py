@@ -11,6 +11,8 @@ from torch import Tensor
 from omni_rl.core.objective import Denominator, LossInput, LossOutput, Needs
 from omni_rl.losses.options import MpoLossOptions
 
+_UNLIKELY = -3.0  # nats a token against the reference, which is a twentieth of the probability
+
 
 class NllLoss:
     denominator: Denominator = "tokens"
@@ -37,11 +39,13 @@ class PreferenceLoss:
         chosen, rejected = _by_pair(batch, log_ratios, options.preference_average)
         good, bad = _by_pair(batch, self.beta * log_ratios, options.bco_average)
         likelihood, _ = _by_pair(batch, batch.logprobs, options.sft_average)
+        drift, _ = _by_pair(batch, log_ratios, average=True)
         terms = {
             "preference_loss": -F.logsigmoid(self.beta * (chosen - rejected)),
             "bco_loss": -F.logsigmoid(good - self.shift) - F.logsigmoid(self.shift - bad),
             "sft_loss": -likelihood,
             "accuracy": (chosen > rejected).float(),
+            "unlikely_chosen": (drift < _UNLIKELY).float(),
             "rewards_chosen_mean": chosen,
             "rewards_rejected_mean": rejected,
             "bco_rewards_chosen_mean": good,

@@ -58,6 +58,13 @@ def test_the_worked_example_s_metrics():
     assert metrics["accuracy"] == 0.5
 
 
+@pytest.mark.parametrize("fall, share", [(2.8, 0), (3, 0.5), (4, 1)])
+def test_the_share_of_unlikely_chosen_replies_counts_nats_a_token(fall, share):
+    batch = worked_batch()  # its chosen replies are 0.5 above and 0.125 below the reference
+    fallen = replace(batch, logprobs=batch.logprobs - fall)
+    assert step(MpoOptions().build(), DpoLossOptions(), fallen)["unlikely_chosen"] == share
+
+
 def test_with_the_policy_equal_to_the_reference():
     batch = worked_batch()
     batch = replace(batch, columns={"reference": batch.logprobs})

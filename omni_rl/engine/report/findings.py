@@ -18,13 +18,12 @@ Row: TypeAlias = Mapping[str, float]  # a step's metrics
 Ruin: TypeAlias = Literal["no", "if last", "yes"]
 
 TRUNCATED = "response/truncated"  # the share of replies that were cut off
+UNLIKELY = "unlikely_chosen"  # the share of pairs whose chosen reply the model has lost
 RECENT = 5  # steps that a mean is taken over
 _FEWEST_ROWS = 10  # of a validation set that is judged
 _SOON, _LATE = 20, 100  # steps without a signal that stop a run: if that is plain, and if not
 _LATE_GROUPS = 400
 _SOLVED = 0.9  # the accuracy of a step's episodes
-CHOSEN_LOSS = "sft_loss"  # of a preference loss: the chosen replies' negative log-likelihood
-_UNLIKELY, _WRECKED = 1.0, 3.0  # nats a token by which it has risen
 _LARGEST_GAP = 0.3  # nats a token, which is twice the preflight's tolerance in bf16
 
 
@@ -170,19 +169,15 @@ def watched_findings(points: Sequence[Point]) -> Iterator[Finding]:
 
 
 def preference_findings(points: Sequence[Point]) -> Iterator[Finding]:
-    """Of `CHOSEN_LOSS`. DPO's own loss stays low in a wrecked model, as both replies fall alike."""
-    start, now = points[0], points[-1]
-    if not now.is_judged or (rise := start.score - now.score) <= _UNLIKELY:
-        return
-    text = (
-        f"The chosen replies have become unlikely: {now.label} went from {start} to {now}, in nats "
-        "a token. Lower optim.lr, or raise loss.sft_weight."
-    )
-    if rise <= _WRECKED:
-        yield Finding("unlikely", text, now.of_set)
-    else:
-        has_lasted = start.score - points[-2].score > _WRECKED
-        yield Finding("collapse", text, now.of_set, "yes" if has_lasted else "if last")
+    """Of `UNLIKELY`. DPO's own loss stays low in a wrecked model, as both replies fall alike."""
+    is_lost = [point.is_judged and point.own[UNLIKELY] > 0.5 for point in points[-2:]]
+    if is_lost[-1]:
+        now = points[-1]
+        text = (
+            f"Most chosen replies have become unlikely: {now.label} is {now}. Lower optim.lr, or "
+            "raise loss.sft_weight."
+        )
+        yield Finding("collapse", text, now.of_set, "yes" if sum(is_lost) == 2 else "if last")
 
 
 def _has_collapsed(now: Point, good: Point) -> bool:

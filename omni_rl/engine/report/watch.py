@@ -11,8 +11,8 @@ from typing import Any
 from omni_rl.core.files import read_optional
 from omni_rl.core.logs import counted
 from omni_rl.engine.report.findings import (
-    CHOSEN_LOSS,
     RECENT,
+    UNLIKELY,
     Drought,
     Finding,
     Point,
@@ -47,7 +47,7 @@ class Watch:
         self._recent: deque[Row] = deque(maxlen=RECENT)
         self._drought = Drought()
         self._points: dict[str, list[Point]] = {}  # by set
-        self._chosen_losses: dict[str, list[Point]] = {}  # by set
+        self._unlikely: dict[str, list[Point]] = {}  # by set
         self._ranks: dict[int, Rank] = {}  # by step
         self._collapsed: set[int] = set()  # steps
         self._choosing: list[str] = []  # the sets that rank the steps
@@ -96,7 +96,7 @@ class Watch:
 
     @property
     def is_best_useful(self) -> bool:
-        """Whether the best step beat the starting model, and had not collapsed."""
+        """Whether the best step had not collapsed, and beat step 0 if that was validated."""
         ranks = self._comparable()
         best = max(ranks, key=lambda step: ranks[step].score, default=0)  # a tie is step 0's
         return best > 0 and best not in self._collapsed
@@ -157,14 +157,13 @@ class Watch:
         if ranked := rank(scores, ranking, self._watched):
             self._ranks[step] = ranked
         self._choosing, self._of_validation = choosing_sets(scores, named, self._watched), []
-        # A loss has no interval and no level that is plainly bad, so the rules read replies.
+        # A loss has no interval and no level that is plainly bad, so the rules pass it over.
         names = [n for n in (first, *known) if has_replies and n in known and n != "loss"]
-        is_per_token = self._config.get("loss", {}).get("sft_average")
         for of_set, values in scores.items():
-            if is_per_token and CHOSEN_LOSS in values and of_set in self._choosing:
-                losses = self._chosen_losses.setdefault(of_set, [])
-                losses.append(Point(step, of_set, CHOSEN_LOSS, values, sign=-1, percent=False))
-                self._of_validation += preference_findings(losses)
+            if UNLIKELY in values and of_set in self._choosing:
+                shares = self._unlikely.setdefault(of_set, [])
+                shares.append(Point(step, of_set, UNLIKELY, values, sign=-1, percent=True))
+                self._of_validation += preference_findings(shares)
             if (metric := next((n for n in names if n in values), None)) is None:
                 continue
             sign, points = 1 if known[metric] else -1, self._points.setdefault(of_set, [])

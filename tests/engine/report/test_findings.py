@@ -102,18 +102,16 @@ def test_a_fall_to_the_commonest_label_is_a_collapse_and_a_small_one_to_silence_
 
 
 @pytest.mark.parametrize(
-    "losses, is_per_token, expected",
+    "shares, expected",
     [
-        ([0.2, 0.9, 1.1], True, ({}, None)),
-        ([0.2, 2.1, 2.1], True, ({"unlikely": 10}, None)),
-        ([0.2, 6.3, 0.5], True, ({"collapse": 10}, None)),
-        ([0.2, 6.3, 16.0], True, ({"collapse": 10}, 20)),
-        ([20, 26, 36], False, ({}, None)),
+        ([0, 0.2, 0.4], ({}, None)),
+        ([0, 0.9, 0.1], ({"collapse": 10}, None)),
+        ([0, 0.9, 1.0], ({"collapse": 10}, 20)),
     ],
 )
-def test_a_preference_run_is_judged_by_its_chosen_replies(follow, losses, is_per_token, expected):
-    rows = [{"val/loss": 0.69, "val/sft_loss": each, "val/rows": 24} for each in losses]
-    assert follow(validated(*rows), metric=None, loss={"sft_average": is_per_token}) == expected
+def test_a_preference_run_is_judged_by_its_chosen_replies(follow, shares, expected):
+    rows = [{"val/loss": 0.69, "val/unlikely_chosen": each, "val/rows": 24} for each in shares]
+    assert follow(validated(*rows), metric=None) == expected
 
 
 @pytest.mark.parametrize(

@@ -71,16 +71,20 @@ def test_a_collapse_after_a_gain_names_the_way_to_the_best_step(saying, capsys):
     assert "For the best one: omni-rl export checkpoint=" in capsys.readouterr().err
 
 
-def test_dpo_that_wrecks_the_model_is_stopped_though_its_own_loss_is_low(tiny, tmp_path, capsys):
+@pytest.mark.parametrize("at_start", ["true", "false"])
+def test_dpo_that_wrecks_the_model_is_stopped_though_its_loss_is_low(
+    at_start, tiny, tmp_path, capsys
+):
     write_clip(tmp_path / "a.wav", 440)
     pair = {"audio": "a.wav", "chosen": "a b", "rejected": "c d"}
     write_jsonl(tmp_path / "pairs.jsonl", [pair | {"prompt": f"Say {n}."} for n in range(10)])
     words = ["algo=dpo", f"model.path={tiny('qwen2_5_omni').folder}", "data=preference"]
     words += ["data.path=pairs.jsonl", "data.validation_path=pairs.jsonl", "run.dir=run"]
     words += ["data.keep_apart=as_given", "algo.prompts_per_step=2", "optim.warmup_steps=0"]
+    words += [f"run.eval_at_start={at_start}"]
     assert main([*words, "optim.lr=1", "run.steps=9", "run.eval_every=2"]) == 3
     said = capsys.readouterr().err
-    assert "The chosen replies have become unlikely" in said and "export checkpoint=" not in said
+    assert "Most chosen replies have become unlikely" in said and "export checkpoint=" not in said
     assert lines(tmp_path / "run/metrics.jsonl")[-1]["val/loss"] < 0.69
     assert not (tmp_path / "run/model").exists()
 
