@@ -14,7 +14,7 @@ from tests.support.hub import OUTAGES, cache_model, failing_hub
 from tests.support.rewards import FAULT
 from tests.support.runs import assert_same_run, lines, logs, train, words
 
-# Step N takes the tasks 2N - 2 and 2N - 1.
+# Step N takes the tasks 2N - 2 and 2N - 1. Step 3 is saved too, as the best so far.
 RUN = ("run.steps=6", "run.save_every=2", "run.eval_every=3", "run.keep_last=9")
 RUN += ("reward=[troubled]", "data.shuffle=false", "algo.normalize=false")
 
@@ -66,7 +66,7 @@ def test_ctrl_c_saves_and_exits(omni_rl, run, unbroken, step):
     fault = {FAULT: f"ctrl-c {2 * step - 1} {2 * step - 1}"}
     said = omni_rl("logger=[wandb]", status=128 + signal.SIGINT, **fault)
     assert f"SIGINT: saved step {step}" in said
-    assert_kept(run, unbroken, [*range(2, step, 2), step])
+    assert_kept(run, unbroken, range(2, step + 1))
     assert_steps_once(run, step)
     omni_rl()
     assert_same_run(run, unbroken)
@@ -89,7 +89,7 @@ def test_a_non_finite_gradient_is_skipped_and_stops_the_run_if_it_goes_on(omni_r
     said = omni_rl(status=1, **{FAULT: "overflow 4 9"})
     assert "Stopping at step 5, after 3 bad steps in a row" in said
     assert_steps_once(run, 5)
-    assert saved(run) == dict.fromkeys([2, 4, 5], saved(unbroken)[2])
+    assert saved(run) == dict.fromkeys([2, 3, 4, 5], saved(unbroken)[2])
     omni_rl()
     assert_steps_once(run, 6)
     assert [line["updates/skipped"] for line in lines(run / "metrics.jsonl")] == [0, 0, 1, 1, 1, 0]
@@ -97,12 +97,12 @@ def test_a_non_finite_gradient_is_skipped_and_stops_the_run_if_it_goes_on(omni_r
     assert all(map(torch.all, map(torch.isfinite, TensorFiles(run / "model").values())))
 
 
-@pytest.mark.parametrize(("full_in", "logged"), [("log", 2), ("checkpoint", 4), ("export", 6)])
+@pytest.mark.parametrize(("full_in", "logged"), [("log", 2), ("checkpoint", 3), ("export", 6)])
 def test_a_full_disk(model, start, omni_rl, run, unbroken, full_in, logged):
     """A limit on the size of files has the kernel fail real writes midway, with no privileges."""
-    earlier = [2, 4, 6] if full_in == "export" else [2]
+    earlier = [2, 3, 4, 6] if full_in == "export" else [2]
     train(model, run, *RUN, "run.export=false")
-    for step in {2, 4, 6} - {*earlier}:
+    for step in {2, 3, 4, 6} - {*earlier}:
         shutil.rmtree(Checkpoints(run).folder(step))
     logged_bytes = Checkpoints(run).latest().log_sizes["rollouts.jsonl"]
     limit = logged_bytes + 100 if full_in == "log" else 200_000
