@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
 from omni_rl.engine.report.controls import UNSWAPPED, Gain, headline, logged_gains
+from omni_rl.engine.report.ranking import FEWEST_ROWS, is_wrecked
 from omni_rl.engine.report.tables import show_score
 from omni_rl.scoring.statistics import FEW, wilson_interval
 
@@ -18,9 +19,7 @@ Row: TypeAlias = Mapping[str, float]  # a step's metrics
 Ruin: TypeAlias = Literal["no", "if last", "yes"]
 
 TRUNCATED = "response/truncated"  # the share of replies that were cut off
-UNLIKELY = "unlikely_chosen"  # the share of pairs whose chosen reply the model has lost
 RECENT = 5  # steps that a mean is taken over
-_FEWEST_ROWS = 10  # of a validation set that is judged
 _SOON, _LATE = 20, 100  # steps without a signal that stop a run: if that is plain, and if not
 _LATE_GROUPS = 400
 _SOLVED = 0.9  # the accuracy of a step's episodes
@@ -98,7 +97,7 @@ class Point:
 
     @property
     def is_judged(self) -> bool:
-        return self.own.get("rows", 0) >= _FEWEST_ROWS
+        return self.own.get("rows", 0) >= FEWEST_ROWS
 
     def on_these_rows(self) -> Point:
         """As a share with an interval over rows, where the logged score would mislead.
@@ -169,8 +168,7 @@ def watched_findings(points: Sequence[Point]) -> Iterator[Finding]:
 
 
 def preference_findings(points: Sequence[Point]) -> Iterator[Finding]:
-    """Of `UNLIKELY`. DPO's own loss stays low in a wrecked model, as both replies fall alike."""
-    is_lost = [point.is_judged and point.own[UNLIKELY] > 0.5 for point in points[-2:]]
+    is_lost = [is_wrecked(point.own) for point in points[-2:]]
     if is_lost[-1]:
         now = points[-1]
         text = (

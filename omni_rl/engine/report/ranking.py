@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any, TypeAlias
 
 Scores: TypeAlias = Mapping[str, Mapping[str, float]]  # by set, then metric; an only set is ""
 MEAN_REWARD = ("reward/mean", "reward/mean_low", "reward/mean_high")  # with its interval
+UNLIKELY = "unlikely_chosen"  # the share of pairs whose chosen reply the model has lost
+FEWEST_ROWS = 10  # of a validation set that is judged
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -52,16 +55,22 @@ def watched_sets(data: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(names)
 
 
+def is_wrecked(own: Mapping[str, float]) -> bool:
+    """From one set's values. DPO's own loss stays low then, as both replies fall alike."""
+    return own.get(UNLIKELY, 0) > 0.5 and own["rows"] >= FEWEST_ROWS
+
+
 @dataclass(frozen=True)
 class Rank:
     name: str  # ranks compare only if this is the same
     metric: str
     value: float  # the mean over the sets
     sign: int  # -1 if lower is better
+    is_wrecked: bool  # on every one of the sets
 
     @property
     def score(self) -> float:
-        return self.sign * self.value
+        return -math.inf if self.is_wrecked else self.sign * self.value
 
 
 def choosing_sets(sets: Iterable[str], named: str, watched: Collection[str]) -> list[str]:
@@ -79,5 +88,6 @@ def rank(scores: Scores, ranking: Mapping[str, bool], watched: Collection[str]) 
             value = fmean(scores[each][metric] for each in measured)
             is_whole = own == choosing_sets(scores, named, ())
             label = name if is_whole else f"{'+'.join(measured)}/{metric}"
-            return Rank(label, metric, value, 1 if higher_is_better else -1)
+            wrecked = all(is_wrecked(scores[each]) for each in measured)
+            return Rank(label, metric, value, 1 if higher_is_better else -1, wrecked)
     return None

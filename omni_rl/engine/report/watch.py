@@ -12,7 +12,6 @@ from omni_rl.core.files import read_optional
 from omni_rl.core.logs import counted
 from omni_rl.engine.report.findings import (
     RECENT,
-    UNLIKELY,
     Drought,
     Finding,
     Point,
@@ -24,6 +23,7 @@ from omni_rl.engine.report.findings import (
 )
 from omni_rl.engine.report.folders import read_lines
 from omni_rl.engine.report.ranking import (
+    UNLIKELY,
     Rank,
     Scores,
     choosing_sets,
@@ -49,7 +49,6 @@ class Watch:
         self._points: dict[str, list[Point]] = {}  # by set
         self._unlikely: dict[str, list[Point]] = {}  # by set
         self._ranks: dict[int, Rank] = {}  # by step
-        self._collapsed: set[int] = set()  # steps
         self._choosing: list[str] = []  # the sets that rank the steps
         self._of_validation: list[Finding] = []  # they hold until the next one
         self.holding: dict[Key, Finding] = {}
@@ -96,10 +95,9 @@ class Watch:
 
     @property
     def is_best_useful(self) -> bool:
-        """Whether the best step had not collapsed, and beat step 0 if that was validated."""
+        """Whether the best step beat step 0, if that was validated."""
         ranks = self._comparable()
-        best = max(ranks, key=lambda step: ranks[step].score, default=0)  # a tie is step 0's
-        return best > 0 and best not in self._collapsed
+        return max(ranks, key=lambda step: ranks[step].score, default=0) > 0  # a tie is step 0's
 
     def findings(self) -> list[str]:
         """Each as it first arose."""
@@ -127,7 +125,7 @@ class Watch:
 
     def _best(self) -> Iterator[str]:
         ranks = self._comparable()
-        if not (trained := {step: each for step, each in ranks.items() if step}):
+        if not (trained := {at: each for at, each in ranks.items() if at and not each.is_wrecked}):
             return
         link = self._folder / "checkpoints" / "best"
         kept = link.readlink().name if link.is_symlink() else ""
@@ -173,8 +171,6 @@ class Watch:
                 self._of_validation += validation_findings(points, has_rewards=not has_loss)
             else:
                 self._of_validation += watched_findings(points)
-        if any(each.kind == "collapse" for each in self._of_validation):
-            self._collapsed.add(step)
 
     def _is_percent(self, metric: str) -> bool:
         return bool(self._metrics.get(metric, {}).get("percent", metric == "accuracy"))

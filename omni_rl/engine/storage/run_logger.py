@@ -49,7 +49,7 @@ class Validation:
     ) -> tuple[str, float] | None:
         """What ranks this step, and its score, which is negated if lower is better."""
         found = rank(self.scores, ranking, watched)
-        return (found.name, found.score) if found else None
+        return (found.name, found.score) if found and not found.is_wrecked else None
 
 
 class RunLogger:

@@ -81,7 +81,7 @@ class Trainer:
         validation = Validation({})
         if self.validator.sets and (last or self.is_due(self.options.eval_every)):
             is_first = step == self.options.eval_every and not self.options.eval_at_start
-            swap = is_first or last or self.is_out_of_patience(after=1)
+            swap = is_first or last or self._may_stop_early()
             with timed(metrics, "validation"):
                 validation = self.validator.run(
                     step, swap, may_stop=lambda: stop.raise_if_signalled(step)
@@ -100,6 +100,11 @@ class Trainer:
         """It follows from the logs, so the same command stops again and trains no further."""
         is_ruined = self.options.stop_if_ruined and self.logger.watch.ruin() is not None
         return is_ruined or self.is_out_of_patience()
+
+    def _may_stop_early(self) -> bool:
+        """Whether the next validation can be the run's last."""
+        is_failing = self.options.stop_if_ruined and self.logger.watch.ruin(is_last=True)
+        return bool(is_failing) or self.is_out_of_patience(after=1)
 
     def is_out_of_patience(self, after: int = 0) -> bool:
         """`after` so many more validations without a gain."""

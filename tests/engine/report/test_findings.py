@@ -114,6 +114,14 @@ def test_a_preference_run_is_judged_by_its_chosen_replies(follow, shares, expect
     assert follow(validated(*rows), metric=None) == expected
 
 
+def test_a_wrecked_step_is_not_the_best_whatever_its_loss(follow):
+    steps = [(0.69, 0), (0.5, 0.1), (0.01, 0.9), (0.001, 1)]
+    rows = [{"val/loss": loss, "val/unlikely_chosen": x, "val/rows": 24} for loss, x in steps]
+    follow(validated(*rows), metric=None)
+    assert "The best validated step is 10," in follow.watch.verdict()
+    assert follow.watch.is_best_useful and follow.watch.validations_without_gain == 2
+
+
 @pytest.mark.parametrize(
     "values, is_useful", [([0.2, 0.1, 1], True), ([0.2, 0.2, 1], False), ([None, 0.5, 1], True)]
 )

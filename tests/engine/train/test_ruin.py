@@ -87,6 +87,7 @@ def test_dpo_that_wrecks_the_model_is_stopped_though_its_loss_is_low(
     assert "Most chosen replies have become unlikely" in said and "export checkpoint=" not in said
     assert lines(tmp_path / "run/metrics.jsonl")[-1]["val/loss"] < 0.69
     assert not (tmp_path / "run/model").exists()
+    assert not (tmp_path / "run/checkpoints/best").is_symlink() and "best validated" not in said
 
 
 @pytest.mark.slow
@@ -105,6 +106,8 @@ def test_a_high_rate_stops_the_same_way_after_a_kill(tiny, tmp_path, monkeypatch
     said = capsys.readouterr().err
     assert "Error: Stopped at step 4. Validation has collapsed" in said
     assert "Step 0 was better" in said and "export checkpoint=" not in said
+    logged = lines(tmp_path / "whole/metrics.jsonl")
+    assert [line["step"] for line in logged if "val/swapped_wer" in line] == [4]
     assert not (tmp_path / "whole/model").exists()
     assert "Validation has collapsed" in (tmp_path / "whole/report.html").read_text()
     best = omni_rl.export("checkpoint=whole/checkpoints/best", "to=best")
