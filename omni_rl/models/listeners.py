@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,6 +89,11 @@ class WhisperListener(Listener):
 class CtcListener(Listener):
     network_class = transformers.AutoModelForCTC
 
+    def __init__(self, name: str, option: str, folder: Path) -> None:
+        super().__init__(name, option, folder)
+        # oneDNN would keep 1,024 kernels, some for each clip's length, which fragment the heap.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+
     def language_code(self, language: str, stated: str) -> str:
         if (code := match_language(language, [stated.lower()])) is None:
             key = self._option.replace(".path", ".language")
@@ -103,13 +109,10 @@ class CtcListener(Listener):
         filled = (np.pad(clip, (0, max(0, _SHORTEST - len(clip)))) for clip in clips)
         inputs = [extract(c, sampling_rate=SAMPLE_RATE, return_tensors="pt") for c in filled]
         has_adapter = getattr(self.config, "add_adapter", False)
-        is_batched = len(clips) > 1 and self.config.model_type in _MASKS_PADDING and not has_adapter
-        # oneDNN caches a kernel for each clip's length, which fragments the heap, and is no faster.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            if is_batched:
-                logits = _batch_logits(module, [each.input_values[0].to(device) for each in inputs])
-            else:
-                logits = [module(**each.to(device)).logits[0] for each in inputs]
+        if len(clips) > 1 and self.config.model_type in _MASKS_PADDING and not has_adapter:
+            logits = _batch_logits(module, [each.input_values[0].to(device) for each in inputs])
+        else:
+            logits = [module(**each.to(device)).logits[0] for each in inputs]
         decode = self.tokenizer.decode
         return [
             Heard(decode(each.argmax(-1).tolist()), each.log_softmax(-1).cpu().numpy())

@@ -1,7 +1,10 @@
 """The rewards that hold a speech model, against stock transformers, jiwer and torch."""
 
 import math
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import jiwer
@@ -21,6 +24,18 @@ from omni_rl.rewards.punctuation import PunctuationOptions, style_agreement
 from omni_rl.scoring.transcripts import EditCounter, fold
 from tests.support.listeners import build_ctc, group
 from tests.support.runs import lines
+
+# In a process of its own, since oneDNN reads the size of its cache once.
+HEARD_AGAIN = """
+import sys, numpy as np
+from omni_rl.models.listeners import open_listener
+
+listener = open_listener(sys.argv[1], "path")
+for n in range(40):
+    listener.hear([np.zeros(48_000 + 400 * n, np.float32)], ["en"], "cpu")
+print("Again", flush=True)
+listener.hear([np.zeros(48_000, np.float32)], ["en"], "cpu")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +78,16 @@ def stock_ctc(folder, clip, label="a"):
     return processor.decode(output.logits[0].argmax(-1)), output.loss.item()
 
 
-def test_a_ctc_model_hears_without_onednn_whose_cached_kernels_fragment_the_heap(options):
-    listener, clip = options().open(), np.zeros(48_000, np.float32)
-    with torch.profiler.profile() as profile:
-        listener.hear([clip], ["en"], "cpu")
-    names = {event.name for event in profile.events()}
-    assert "aten::conv1d" in names and "aten::mkldnn_convolution" not in names
-    assert torch.backends.mkldnn.enabled
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+def test_onednn_keeps_no_kernel_for_the_length_of_a_clip_that_was_heard_long_ago(ctc):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("ONEDNN_")}
+    said = subprocess.check_output(
+        [sys.executable, "-c", HEARD_AGAIN, ctc],
+        env=inherited | {"ONEDNN_VERBOSE": "profile_create"},
+        text=True,
+    )
+    assert "cache_miss" in said.partition("Again")[2]
 
 
 @pytest.mark.parametrize(("by", "rate"), [("cer", jiwer.cer), ("wer", jiwer.wer)])
