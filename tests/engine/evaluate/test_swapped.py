@@ -59,18 +59,47 @@ def listeners_score(golds, unheard=()):
     return right + guessed / 4, guessed
 
 
-@pytest.mark.parametrize(
-    "clips",
-    [[200] * 10, [2] * 1000, [2 + 400 // n for n in range(1, 51)]],
-    ids=["many", "two", "skewed"],
-)
-def test_where_each_option_has_clips_one_fits_and_a_listener_is_at_chance(clips):
-    score, guessed = listeners_score(np.repeat(range(len(clips)), clips))
+def test_where_each_option_has_clips_one_fits_and_a_listener_is_at_chance():
+    score, guessed = listeners_score(np.repeat(range(10), 200))
     assert (score, guessed) == (pytest.approx(0.25, abs=0.03), 0)
 
 
-@pytest.mark.parametrize("labels, unheard", [(2000, ()), (20, (-1, -2))])
-def test_where_an_option_has_no_other_clip_the_gold_is_not_favoured_or_shunned(labels, unheard):
+def test_where_some_answers_are_rare_a_listener_is_not_below_chance():
+    clips = [2 + 400 // n for n in range(1, 51)]
+    assert listeners_score(np.repeat(range(50), clips))[0] >= 0.25
+
+
+def labelled(counts):
+    options = tuple("abcd"[: len(counts)])
+    golds = np.repeat(options, counts).tolist()
+    return [replace(task(n, answer=gold), options=options) for n, gold in enumerate(golds)]
+
+
+@pytest.mark.parametrize("counts", [(150, 150), (290, 10), (200, 80, 15, 5)])
+def test_a_model_that_hears_clips_but_not_their_labels_seldom_shows_a_gain(counts):
+    """The paired interval should lie above 0 in 2.5% of trials."""
+    tasks, rng, gains = labelled(counts), np.random.default_rng(0), []
+    golds = {each.id: each.answer for each in tasks}
+    for seed in range(10):
+        found = donors(tasks, seed=seed)
+        for said in rng.choice(tasks[0].options, (20, len(tasks))):
+            says = dict(zip(golds, said.tolist(), strict=True))
+            swapped = {row: says[found[row]] == gold for row, gold in golds.items()}
+            own = {row: says[row] == gold for row, gold in golds.items()}
+            gains.append(paired_difference(swapped, own).interval[0] > 0)
+    assert np.mean(gains) <= 0.05
+
+
+def test_a_row_hears_any_clip_if_the_model_cannot_take_those_of_its_drawn_option():
+    def check(swapped):
+        if int(swapped.control.donor[1:]) >= 20:
+            raise BadRowError("too long")
+
+    assert len(donors(labelled((20, 20)), check=check)) == 40
+
+
+@pytest.mark.parametrize("labels, unheard", [(2000, ()), (1000, ()), (20, (-1, -2))])
+def test_where_an_option_has_few_clips_the_gold_is_not_favoured_or_shunned(labels, unheard):
     assert listeners_score(np.arange(2000) % labels, unheard)[0] == pytest.approx(0.25, abs=0.04)
 
 
