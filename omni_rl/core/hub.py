@@ -115,6 +115,7 @@ def _limit_waiting(request: Any) -> None:
     from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
     given = request.extensions.get("timeout", {})
-    seconds = 3 * HF_HUB_ETAG_TIMEOUT  # a long listing takes more than one file's header
+    # A large repository's description comes whole. Its tree comes in pages, each tried six times.
+    seconds = HF_HUB_ETAG_TIMEOUT * (1 if "/tree/" in request.url.path else 3)
     phases = ("connect", "read", "write", "pool")
     request.extensions["timeout"] = {phase: given.get(phase) or seconds for phase in phases}
