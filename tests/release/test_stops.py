@@ -33,7 +33,8 @@ def test_a_signal_cuts_the_last_validation_short_and_a_resume_makes_it_up(
     with monkeypatch.context() as patch:
         patch.setattr(validator, "supervised_examples", interrupted)
         run = train(model, tmp_path / "run", *more, status=128 + signal.SIGUSR2)
-    assert len(chunks) == 1 and Checkpoints(run).steps() == [1]
+    asked = {row.task.id for chunk in chunks for row in chunk}  # as heard, and in each control
+    assert len(asked) == 2 and Checkpoints(run).steps() == [1]
     assert_same_run(train(model, run, *more), whole)
     resumed = Checkpoints(run).latest()
     assert resumed.score == Checkpoints(whole).latest().score is not None and not resumed.unlogged
