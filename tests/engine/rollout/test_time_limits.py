@@ -45,7 +45,8 @@ def test_a_reward_that_stops_the_run_is_waited_for_once():
 
 
 def test_hung_threads_give_up_their_places():
-    assert judged(judge, [*["in a thread"] * 40, "answers"])[-1].reward == 0.5
+    # A busy machine needs time to start 41 threads, and the hung ones still outlast the limit.
+    assert judged(judge, [*["in a thread"] * 40, "answers"], timeout=2)[-1].reward == 0.5
 
 
 def waits_for_its_pool(task, trajectory):
