@@ -16,6 +16,8 @@ from tests.support.runs import lines, train
 from tests.support.shrunk import shrink
 from tests.support.tables import write_clip, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 THOUGHT = "<think>\nIt said rain.\n</think>\n\n"
 
@@ -109,7 +111,6 @@ def test_context_carries_no_loss_and_a_reply_with_a_clip_is_refused(tiny):
     assert "message 2 is a reply with audio" in str(read(model, asked, spoken, asked))
 
 
-@pytest.mark.slow
 def test_training_and_validation_take_stock_transformers_loss_on_every_reply(tiny, tmp_path):
     model, asked = tiny(FAMILIES[0]), ["Hello.", "<audio>Who is it?", "Thanks."]
     chat = []

@@ -14,6 +14,8 @@ from omni_rl.samplers.options import TorchSamplerOptions
 from omni_rl.testing import FAMILIES, LearnerContract, SamplerContract, cases
 from tests.support.shrunk import shrink
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, test_data, tmp_path_factory):
@@ -31,7 +33,6 @@ def sampler(model, learner):
     return TorchSamplerOptions().build(model, learner.network)
 
 
-@pytest.mark.slow
 def test_prompts_are_those_of_the_stock_processor(model, stock):
     for name, messages in (cases.conversations(model) | cases.vision_conversations()).items():
         assert list(model.render(messages).ids) == stock.prompt_ids(messages), name

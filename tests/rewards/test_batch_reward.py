@@ -25,6 +25,8 @@ from tests.support.rewards import scored, varied
 from tests.support.runs import assert_same_run, lines, train, words
 from tests.support.tables import write_clip, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import asyncio
 import omni_rl
@@ -91,7 +93,6 @@ def test_it_is_closed_when_it_fails(model, events, capsys):
     assert events[-1] == "closed" and "Loud failed on the batch from" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_check_counts_it_and_neither_check_nor_a_sweep_builds_it(
     model, events, capsys, monkeypatch
 ):

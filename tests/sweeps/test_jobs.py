@@ -24,6 +24,8 @@ from omni_rl.sweeps.words import read_launch
 from tests.support.hub import serving_hub
 from tests.support.packages import write_files
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TINY = ["model=tiny_omni", "data=sounds"]
 DRY = ["hydra/launcher=slurm", "hydra.launcher.dry_run=true"]
@@ -48,10 +50,7 @@ def flags(script):
 
 @pytest.mark.parametrize(
     ("recipe", "folder"),
-    [
-        ("audiomcq_30b", "qwen3-omni-30b"),
-        pytest.param("audiomcq_7b", "qwen2.5-omni-7b", marks=pytest.mark.slow),
-    ],
+    [("audiomcq_30b", "qwen3-omni-30b"), ("audiomcq_7b", "qwen2.5-omni-7b")],
 )
 def test_a_dry_run_asks_for_the_estimated_memory(test_data, capsys, monkeypatch, recipe, folder):
     """Also by the model's name alone, when the Hub does not give its config."""
@@ -102,7 +101,6 @@ def test_a_dry_run_prints_the_script_that_is_submitted(capsys, seeds):
     assert printed.strip().endswith(Path("sweep/logs/7_submission.sh").read_text().strip())
 
 
-@pytest.mark.slow
 def test_weights_are_cached_before_the_queue_and_the_job_keeps_their_commit(tiny, tmp_path):
     cached = tmp_path / "home/hub/models--acme--tiny/snapshots"
     listing = f"echo {cached}/*/*.safetensors > {tmp_path}/at_submission"
@@ -189,7 +187,6 @@ def test_the_batch_script_hands_the_jobs_cpus_to_srun(tmp_path, variable):
     assert {"cpus-per-task": "32", "mem": "0"}.items() <= flags(script.read_text()).items()
 
 
-@pytest.mark.slow
 def test_a_dry_run_adds_up_the_sweep(capsys):
     words = ["-m", "recipe=audiomcq_30b", "optim.lr=1e-6,2e-6", "run.seed=0,1,2", *DRY]
     assert main(words) == 0

@@ -29,6 +29,8 @@ from tests.support.packages import write_files
 from tests.support.processes import wait_until
 from tests.support.runs import lines, words
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TINY = ["model=tiny_omni", "data=sounds"]
 UNCHECKED = ["-m", *TINY, "hydra.launcher.check=false"]
@@ -197,7 +199,6 @@ def test_a_signal_in_a_points_last_step_starts_no_other(trained):
     assert [options.run.seed for options in trained] == [1, 2]
 
 
-@pytest.mark.slow
 def test_real_points_continue_are_compared_and_refuse_a_change(tiny, test_rewards, capsys):
     def sweep(*more):
         return main(["-m", *words(tiny("qwen2_5_omni"), "sweep", *SHORT, *more)])
@@ -220,7 +221,6 @@ def test_real_points_continue_are_compared_and_refuse_a_change(tiny, test_reward
     assert stamps() == before and not Path("sweep/2").exists()
 
 
-@pytest.mark.slow
 def test_eval_and_check_sweep_too(tiny, capsys):
     common = ["-m", f"model.path={tiny('qwen2_5_omni').folder}", "data=sounds", "data.rows=8"]
     assert main(["check", *common, "run.seed=1,2", "hydra/launcher=slurm"]) == 0
@@ -233,7 +233,6 @@ def test_eval_and_check_sweep_too(tiny, capsys):
     assert totals == [1, 2] and Path("scores/report.html").is_file()
 
 
-@pytest.mark.slow
 def test_local_jobs_show_their_failure(tiny, test_rewards, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(test_rewards), str(ROOT)]))
     more = ("data.path=gone,null", "run.steps=1", "hydra/launcher=submitit_local")
@@ -246,7 +245,6 @@ def test_local_jobs_show_their_failure(tiny, test_rewards, monkeypatch, capsys):
     assert len(lines(Path("sweep/1/metrics.jsonl"))) == 1
 
 
-@pytest.mark.slow
 def test_ctrl_c_lets_local_jobs_save_and_starts_no_other(tiny, test_rewards, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(test_rewards), str(ROOT)]))
     more = ("run.seed=1,2", "run.steps=500", "run.save_every=500", "hydra/launcher=submitit_local")

@@ -13,6 +13,8 @@ from omni_rl.engine.commands.doctor import Stages
 from omni_rl.learners.torch_learner import TorchLearner
 from tests.support.replays import frozen, record
 
+pytestmark = pytest.mark.slow
+
 STAGES = [
     "libraries",
     "model",
@@ -39,12 +41,7 @@ def passed(said):
 
 @pytest.mark.parametrize(
     "words",
-    [
-        "",
-        pytest.param(
-            "model=tiny_omni_moe model.dtype=bfloat16 learner.lora.rank=4", marks=pytest.mark.slow
-        ),
-    ],
+    ["", "model=tiny_omni_moe model.dtype=bfloat16 learner.lora.rank=4"],
     ids=["defaults", "as on a GPU"],
 )
 def test_every_stage_passes_and_only_the_report_is_left(capsys, words):
@@ -55,7 +52,6 @@ def test_every_stage_passes_and_only_the_report_is_left(capsys, words):
     assert said.startswith(report.read_text()) and "Every stage passed" in report.read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capture", "finding"),
     [(record, "; with CUDA graphs, sampler and"), (frozen, "because a replayed step differs")],

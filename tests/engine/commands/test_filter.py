@@ -23,6 +23,8 @@ from tests.support.chat_server import chat_server, heard
 from tests.support.runs import lines
 from tests.support.tables import question, write_clip, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 def asked(number):
     """Every fourth question spells its answer."""

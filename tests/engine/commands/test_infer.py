@@ -6,6 +6,8 @@ from omni_rl.cli.main import main
 from tests.support.runs import lines, train
 from tests.support.tables import tone, write_clip, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SHORT = "sampler.max_new_tokens=12"
 
 

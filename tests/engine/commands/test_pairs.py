@@ -12,6 +12,8 @@ from omni_rl.media.audio import load_audio
 from omni_rl.testing import FAMILIES
 from tests.support.runs import lines, train
 
+pytestmark = pytest.mark.slow
+
 SOUNDS = ("data=sounds", "data.rows=12", "data.validation_size=3")
 
 
@@ -58,7 +60,6 @@ def test_pairs_keeps_an_existing_file_and_says_when_it_found_none(tiny, pairs, t
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.slow
 def test_mpo_s_shift_is_the_same_for_any_micro_batch_and_across_a_resume(
     tiny, pairs, tmp_path, family
 ):

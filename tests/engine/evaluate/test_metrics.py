@@ -12,6 +12,8 @@ from omni_rl.config import compose
 from omni_rl.engine.storage.checkpoints import Checkpoints
 from tests.support.scripted import rows_of
 
+pytestmark = pytest.mark.slow
+
 SPEECH = [
     ("the cat sat on the mat", "the cat sat on the mat", "you"),
     ("one two", "<think>one <answer>x</answer></think>\nOne, too!", "one"),

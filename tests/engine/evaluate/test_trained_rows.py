@@ -23,6 +23,8 @@ from omni_rl.engine.evaluate.leakage import (
 from omni_rl.engine.evaluate.selection import select_rows
 from tests.support.tables import question, write_clip, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SHORT = "sampler.max_new_tokens=2"
 
 

@@ -10,6 +10,8 @@ from omni_rl import Trajectory
 from tests.support.runs import lines
 from tests.support.scripted import Scripted, rows_of
 
+pytestmark = pytest.mark.slow
+
 # Within each script, options differ only by marks, signs, points, case or punctuation.
 SCRIPTS = [
     ["क", "का", "कि", "की", "म", "मु", "ं"],
